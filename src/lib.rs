@@ -48,19 +48,21 @@ mod ledger; // decides which slots are lent, touches no program's memory
 
 mod space; // address space: regions, guards, the map, memory for metadata
 
-mod report; // faults and statistics
+mod diagnose; // faults and statistics
 
 mod crypto; // AES-CMAC and ChaCha
 
-mod options; // every setting, the presets and their parser
+mod settings; // every setting, the presets and their parser
 
 mod sys; // the kernel, libc and assembly
 
-pub use options::{Metadata, OnError, Options, Quarantine, Sites};
+pub use diagnose::{
+    Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
+};
 pub use process::Guarder;
 #[doc(hidden)]
 pub use process::raw;
-pub use report::{Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace};
+pub use settings::{Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

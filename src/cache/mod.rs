@@ -13,9 +13,9 @@ pub(crate) use shape::{Age, FREES_WHILE_YOUNG, MAX_BATCH, Shape};
 
 use self::lobby::Lobbies;
 use crate::crypto::Random;
+use crate::diagnose::Fault;
 use crate::ledger::CLASS_COUNT;
-use crate::options::Options;
-use crate::report::Fault;
+use crate::settings::Options;
 use crate::slot::{PoolKey, Slot};
 use crate::space::{Arena, Directory};
 use crate::sys::{pages::round_down, prefetch};

@@ -1,7 +1,7 @@
 //! How large a pool's buffers are.
 
 use crate::ledger::{ALIGN, Classes};
-use crate::options::{Options, Quarantine, Sites};
+use crate::settings::{Options, Quarantine, Sites};
 use crate::slot::PoolKey;
 
 /// The most slots that pass to or from the ledger at once.

@@ -4,7 +4,7 @@ use rand_chacha::ChaCha8Core;
 use rand_chacha::rand_core::SeedableRng;
 use rand_chacha::rand_core::block::Generator;
 
-use crate::options::Ratio;
+use crate::settings::Ratio;
 
 const DRAWS: usize = 128;
 

@@ -8,7 +8,7 @@ use super::owner::Owner;
 use super::pools::Supply;
 use super::{Claim, Heap, Request};
 use crate::cache::{Cache, Chores, Local};
-use crate::report::{Block, Fault, FaultKind};
+use crate::diagnose::{Block, Fault, FaultKind};
 use crate::slot::{State, Word, WordCell};
 use crate::sys;
 

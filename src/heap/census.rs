@@ -4,9 +4,9 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::Heap;
 use crate::cache::Age;
+use crate::diagnose::{Block, ClassStats, Stats};
 use crate::ledger::{ALIGN, CLASS_COUNT, SizeClass};
-use crate::options::Sites;
-use crate::report::{Block, ClassStats, Stats};
+use crate::settings::Sites;
 use crate::slot::{Bag, PoolKey, Slot, State, Word};
 use crate::sys::pages;
 

@@ -4,7 +4,7 @@ use core::ptr;
 
 use super::Heap;
 use super::owner::Owner;
-use crate::report::{Block, Fault, FaultKind};
+use crate::diagnose::{Block, Fault, FaultKind};
 use crate::slot::{Bag, State, Word};
 use crate::sys::pages::{self, Access, Span, round_down};
 

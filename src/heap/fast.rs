@@ -12,8 +12,8 @@ use super::held::{Held, fits_in_place, hand_out, resize_in_place, try_hold};
 use super::{Claim, Heap, Request};
 use crate::cache::{Buffer, Cache, Local};
 use crate::ledger::{ALIGN, Fit};
-use crate::options::{Metadata, Sites};
 use crate::server::Seals;
+use crate::settings::{Metadata, Sites};
 use crate::slot::{Checks, Depth, PoolKey, Slot};
 use crate::sys::prefetch;
 

@@ -4,8 +4,8 @@ use core::ptr::NonNull;
 
 use super::{Claim, Request};
 use crate::crypto::Tag;
+use crate::diagnose::Block;
 use crate::ledger::{ALIGN, Classes, MAX_SMALL};
-use crate::report::Block;
 use crate::server::{Custody, Seals, SlotSeal};
 use crate::slot::{Checks, Family, Slot, State, Word, bytes};
 use crate::sys::{self, pages::Span, prefetch};

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use super::Heap;
 use super::large::Large;
 use super::owner::Owner;
-use crate::report::{History, Journal};
+use crate::diagnose::{History, Journal};
 
 impl Heap {
     /// The caller has unlocked the metadata, here and for a history.

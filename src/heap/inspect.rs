@@ -5,9 +5,9 @@
 
 use super::Heap;
 use crate::cache::Local;
+use crate::diagnose::Fault;
 use crate::ledger::BIG_SLOT;
-use crate::options::OnError;
-use crate::report::Fault;
+use crate::settings::OnError;
 use crate::slot::{Checks, Depth, Slot, State, Ticket, Word, WordCell, bytes};
 
 /// One step of the patrol checks this many small slots, or as much memory in larger ones.
@@ -234,12 +234,12 @@ mod tests {
 
     use super::*;
     use crate::heap::{Claim, Request, owner::Owner};
-    use crate::options::Options;
+    use crate::settings::Options;
 
     /// Otherwise the slot's next owner could protect the pages that the inspector is reading.
     #[test]
     fn releasing_a_big_slot_respects_the_inspector() {
-        let options = Options::new().quarantine(crate::options::Quarantine::Off);
+        let options = Options::new().quarantine(crate::settings::Quarantine::Off);
         let heap = Heap::create(&options.patrol_interval(0), [0; 32]).unwrap();
         let cache = heap.take_cache().unwrap();
         let address = heap

@@ -3,8 +3,8 @@
 use super::Heap;
 use super::pools::Use;
 use crate::cache::{Buffer, Local, MAX_BATCH};
+use crate::diagnose::{Fault, FaultKind};
 use crate::ledger::{Loan, SizeClass};
-use crate::report::{Fault, FaultKind};
 use crate::server::Custody;
 use crate::slot::{PoolKey, Ticket, Word};
 

@@ -37,10 +37,10 @@ use crossbeam_utils::CachePadded;
 pub use self::request::{Claim, Request};
 use self::{caches::Caches, inspect::Patrol, large::LargeBlocks, pools::Pools};
 use crate::crypto::{MacKey, Random};
+use crate::diagnose::{self, Journal};
 use crate::ledger::Classes;
-use crate::options::{Metadata, Options, Sites};
-use crate::report::{self, Journal};
 use crate::server::{Link, SealedGuard, SealedLock, Seals};
+use crate::settings::{Metadata, Options, Sites};
 use crate::site::Classifier;
 use crate::slot::Checks;
 use crate::space::{AddressMap, Arena, Guards, Regions};
@@ -86,7 +86,7 @@ impl Heap {
         let page = pages::page_size();
         let pkey = match options.metadata {
             Metadata::Pkey => Key::allocate().unwrap_or_else(|Errno(error)| {
-                report::stop(format_args!(
+                diagnose::stop(format_args!(
                     "metadata=pkey: this machine has no memory protection key to give (errno {error})"
                 ))
             }),

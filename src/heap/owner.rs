@@ -2,8 +2,8 @@
 
 use super::Heap;
 use super::large::Large;
+use crate::diagnose::Block;
 use crate::ledger::BIG_SLOT;
-use crate::report::Block;
 use crate::slot::{Bag, Word};
 use crate::space::GRANULE;
 use crate::sys::pages::Span;

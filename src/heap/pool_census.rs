@@ -4,8 +4,8 @@ use core::cmp::Reverse;
 
 use super::{Heap, Request};
 use crate::crypto::Random;
+use crate::diagnose::{ClassStats, PoolStats, Stats};
 use crate::ledger::SizeClass;
-use crate::report::{ClassStats, PoolStats, Stats};
 use crate::slot::PoolKey;
 use crate::space::{Arena, Directory};
 use crate::sys::pkey::Key;

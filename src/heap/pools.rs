@@ -229,7 +229,7 @@ impl Heap {
 mod tests {
     use super::*;
     use crate::heap::{Claim, Request};
-    use crate::options::Options;
+    use crate::settings::Options;
 
     /// The fast path draws without a look at the bag.
     #[test]

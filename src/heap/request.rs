@@ -1,7 +1,7 @@
 //! What a caller asks for, and what it says of a block that it gives back.
 
+use crate::diagnose::{Block, Fault, FaultKind, Partition};
 use crate::ledger::ALIGN;
-use crate::report::{Block, Fault, FaultKind, Partition};
 use crate::slot::{Family, State};
 use crate::sys;
 

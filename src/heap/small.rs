@@ -8,10 +8,10 @@ use super::pools::Supply;
 use super::{Claim, Heap, Request};
 use crate::cache::{Cache, Chores, Local};
 use crate::crypto::Random;
+use crate::diagnose::FaultKind;
 use crate::ledger::{ALIGN, Classes, MAX_OFFSET, MAX_SMALL, SizeClass};
-use crate::options::Sites;
-use crate::report::FaultKind;
 use crate::server::Custody;
+use crate::settings::Sites;
 use crate::slot::{Bag, Checks, Depth, PoolKey, Slot, State, Ticket, Word};
 use crate::sys::pages::{self, round_up};
 
@@ -262,7 +262,7 @@ mod tests {
     use std::vec::Vec;
 
     use super::*;
-    use crate::options::Options;
+    use crate::settings::Options;
 
     #[test]
     fn freeing_a_damaged_block_does_not_hide_an_underflow_of_the_next() {

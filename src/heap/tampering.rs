@@ -12,7 +12,7 @@ use std::vec::Vec;
 use super::owner::Owner;
 use super::{Claim, Heap, Request};
 use crate::cache::Cache;
-use crate::options::{Metadata, Options};
+use crate::settings::{Metadata, Options};
 use crate::slot::{Slot, Ticket, Word};
 use crate::sys::pkey::Key;
 

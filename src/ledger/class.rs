@@ -1,6 +1,6 @@
 //! Size classes, and which one a request gets.
 
-use crate::options::Ratio;
+use crate::settings::Ratio;
 use crate::sys::pages::{round_down, round_up};
 
 /// Every block, slot and offset is a multiple of this.

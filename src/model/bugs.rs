@@ -7,9 +7,9 @@ use super::block::Owned;
 use super::kernel::is_accessible;
 use super::program::Program;
 use super::script::{Bug, FAMILIES};
+use crate::diagnose::{Fault, FaultKind};
 use crate::heap::{Claim, Request};
 use crate::ledger::Classes;
-use crate::report::{Fault, FaultKind};
 use crate::slot::State;
 use crate::sys::pages::page_size;
 

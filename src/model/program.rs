@@ -10,9 +10,9 @@ use super::calls;
 use super::kernel::{Kernel, Refusal, is_accessible};
 use super::script::{Setup, Step};
 use crate::cache::Cache;
+use crate::diagnose::Fault;
 use crate::heap::{Claim, Heap, Request};
-use crate::options::Quarantine;
-use crate::report::Fault;
+use crate::settings::Quarantine;
 use crate::slot::Family;
 use crate::space::GRANULE;
 

@@ -6,7 +6,7 @@ use super::Trouble;
 use super::kernel::{Quirks, Refusal};
 use crate::heap::Request;
 use crate::ledger::{BIG_SLOT, MAX_SMALL};
-use crate::options::Options;
+use crate::settings::Options;
 use crate::slot::Family;
 
 /// One byte chooses from each line, or half the time leaves the setting to the preset.

@@ -1,9 +1,9 @@
 //! What happens as the program exits, or the library is unloaded.
 
 use super::{failure, log, raw, start, thread, trap};
+use crate::diagnose;
 use crate::heap::Heap;
-use crate::options::OnError;
-use crate::report;
+use crate::settings::OnError;
 use crate::sys::module::{Module, exported_name};
 use crate::sys::task;
 use crate::sys::unwind::Frame;
@@ -31,7 +31,7 @@ extern "C" fn on_exit() {
     if !cfg!(feature = "serves-libc") && is_being_unloaded() && empty(heap) {
         start::forget();
         thread::forget();
-        report::log_stops_by(None);
+        diagnose::log_stops_by(None);
         // SAFETY: no block is live, and no other thread may call a library that is being unloaded.
         unsafe { Heap::destroy(heap) };
     }

@@ -6,9 +6,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
 
 use super::log;
+use crate::diagnose::{Fault, FaultKind, Report, Trace};
 use crate::heap::Heap;
-use crate::options::OnError;
-use crate::report::{Fault, FaultKind, Report, Trace};
+use crate::settings::OnError;
 use crate::sys::{self, task};
 
 /// Called with no lock held. Returns only under `on_error=log`.

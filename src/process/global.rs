@@ -6,9 +6,9 @@ use core::ptr::{self, NonNull};
 use super::partition::Scope;
 use super::raw::{self, Caller, Claim, Fast, Request};
 use super::start;
+use crate::diagnose::{Report, Stats};
 use crate::ledger::ALIGN;
-use crate::options::Options;
-use crate::report::{Report, Stats};
+use crate::settings::Options;
 
 /// The allocator. A process has one heap, with the options of whichever `Guarder` is used first.
 ///

@@ -2,9 +2,9 @@
 
 use core::{fmt, mem};
 
+use crate::diagnose;
 use crate::heap::Heap;
-use crate::options::Options;
-use crate::report;
+use crate::settings::Options;
 use crate::sys::file::{Descriptor, File, Identity};
 use crate::sys::{Lock, Output};
 
@@ -49,7 +49,7 @@ fn write_or(stderr: Descriptor, heap: &Heap, text: Text) {
 
 /// Called once, at start-up.
 pub(super) fn prepare(options: &'static Options) {
-    report::log_stops_by(Some(options));
+    diagnose::log_stops_by(Some(options));
     if options.stats && options.log_path().is_none() {
         let spare = Descriptor::STDERR.duplicate();
         *SPARE_STDERR.lock() =

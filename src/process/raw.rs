@@ -8,10 +8,10 @@ use core::sync::atomic::Ordering::Acquire;
 pub use super::fast::Fast;
 use super::routine::Routine;
 use super::{failure, partition, sample, start, thread};
+pub use crate::diagnose::Access;
+use crate::diagnose::{Fault, Report, Stats};
 pub use crate::heap::{Claim, Request};
-use crate::options::Options;
-pub use crate::report::Access;
-use crate::report::{Fault, Report, Stats};
+use crate::settings::Options;
 pub use crate::site::Caller;
 pub use crate::slot::Family;
 

@@ -9,7 +9,7 @@ use super::raw;
 use super::thread::{self, Own};
 use crate::heap::{Claim, Request};
 use crate::ledger::ALIGN;
-use crate::options::Metadata;
+use crate::settings::Metadata;
 use crate::site::Caller;
 
 /// Leave to use that path, for one call.

@@ -4,8 +4,8 @@
 use core::ptr::NonNull;
 
 use super::trap;
+use crate::diagnose::Trace;
 use crate::heap::Heap;
-use crate::report::Trace;
 
 /// Passes on what an allocation returned. Large blocks get a history too, since they have guards.
 #[inline(always)]

@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 use core::fmt::{self, Write};
 
-use crate::options::{Help, Metadata, Options};
+use crate::settings::{Help, Metadata, Options};
 use crate::sys::file::{self, File};
 use crate::sys::pkey::Key;
 use crate::sys::{self, Errno, Lock, Output, Snapshot, environment};

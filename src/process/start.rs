@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use super::{fork, libc_names, log, settings, thread};
 use crate::heap::Heap;
-use crate::options::{Allocator, Options};
+use crate::settings::{Allocator, Options};
 use crate::sys::{Lock, entropy};
 
 static HEAP: AtomicPtr<Heap> = AtomicPtr::new(ptr::null_mut());

@@ -11,8 +11,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::partition::Scope;
 use super::{failure, fork, start};
 use crate::cache::Cache;
+use crate::diagnose::Fault;
 use crate::heap::Heap;
-use crate::report::Fault;
 use crate::sys::tls;
 
 /// `tls::THREAD` counts calls up to this, and then holds the address of the thread's cache.

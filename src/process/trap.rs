@@ -14,9 +14,9 @@ use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSE
 
 use super::failure::{self, Turn};
 use super::start;
+use crate::diagnose::{Access, Fault, Trace};
 use crate::heap::Heap;
-use crate::options::OnError;
-use crate::report::{Access, Fault, Trace};
+use crate::settings::OnError;
 use crate::sys::signal::{self, Action, Handler};
 use crate::sys::unwind::Frame;
 

@@ -9,8 +9,8 @@ use core::time::Duration;
 
 use super::channel::{Channel, Counter, Patience, RING_WORDS, Ring, TRAY_SLOTS, TRAYS};
 use super::message::{self, LONGEST_BODY, MOST_LOANS, Message, Objection};
+use crate::diagnose;
 use crate::ledger::{BagId, Enrolment, Loan, Lot, PoolId, SlotSet};
-use crate::report;
 use crate::sys::shared;
 
 const STOCKS: usize = TRAYS / 2;
@@ -275,7 +275,7 @@ impl<'a> Line<'a> {
         let replies = self.channel.replies;
         if !replies.pulse.beats() {
             let reason = Objection::explain(replies.objection.load(Acquire));
-            report::stop(format_args!("{reason}"));
+            diagnose::stop(format_args!("{reason}"));
         }
     }
 }

@@ -8,8 +8,8 @@ use super::channel::{Channel, LINES, Replies, Requests};
 use super::clerk;
 use super::line::{Desk, Line};
 use crate::crypto::Random;
+use crate::diagnose;
 use crate::ledger::Book;
-use crate::report;
 use crate::space::{Arena, GRANULE};
 use crate::sys::companion::{self, Berth};
 use crate::sys::pages::{self, Access, Advice, Span, round_up};
@@ -135,7 +135,7 @@ impl Link {
             return;
         }
         if let Err(Errno(errno)) = self.start(recall) {
-            report::stop(format_args!(
+            diagnose::stop(format_args!(
                 "metadata=server: the ledger's server cannot be started (errno {errno})"
             ));
         }

@@ -9,7 +9,7 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::crypto::{Mac, Tag};
-use crate::report;
+use crate::diagnose;
 use crate::slot::{PoolKey, Slot, Word};
 use crate::sys::{Guard, Lock, RawLock};
 
@@ -125,7 +125,7 @@ pub(crate) fn insist(sound: bool, address: usize) {
 #[cold]
 #[inline(never)]
 pub(crate) fn tampered(address: usize) -> ! {
-    report::stop(format_args!(
+    diagnose::stop(format_args!(
         "metadata corruption at {address:#x}: the allocator's records were altered"
     ))
 }

@@ -14,8 +14,8 @@ use core::sync::atomic::{AtomicU32, AtomicUsize};
 use self::call::{Call, Verdict};
 use self::map::Map;
 use self::stride::Position;
-use crate::options::Sites;
-use crate::report::Partition;
+use crate::diagnose::Partition;
+use crate::settings::Sites;
 use crate::space::Arena;
 
 /// How many wrappers are seen through, besides those that the entry point vouches for.

@@ -7,8 +7,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::{Word, WordCell};
+use crate::diagnose::Block;
 use crate::ledger::{BIG_SLOT, BagId, Enrolment, Loan, MAX_SLOTS, SizeClass};
-use crate::report::Block;
 use crate::space::{Arena, GRANULE};
 use crate::sys::{self, pages::Span};
 

@@ -18,9 +18,9 @@ use core::ptr;
 use super::bytes::{self, load_u8, load_u64, store};
 use super::{Slot, State, Word};
 use crate::crypto::{Mac, MacKey, Tag};
+use crate::diagnose::{Block, Fault, FaultKind};
 use crate::ledger::{ALIGN, CANARY_LEN, Classes};
-use crate::options::Options;
-use crate::report::{Block, Fault, FaultKind};
+use crate::settings::Options;
 use crate::sys::pages::{Span, round_down};
 
 /// How much of a free slot to read.

@@ -1,7 +1,7 @@
 //! Address space for one block, of which only the block's pages are accessible.
 
 use crate::crypto::Random;
-use crate::report::{Block, Fault};
+use crate::diagnose::{Block, Fault};
 use crate::slot::{Checks, bytes};
 use crate::space::{Cover, Guards};
 use crate::sys::pages::{self, Access, Advice, Span};

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 use super::Extent;
-use crate::report::{Block, History};
+use crate::diagnose::{Block, History};
 use crate::server::{Seals, insist};
 use crate::slot::{Word, WordCell};
 use crate::sys::pages::Span;

@@ -5,10 +5,10 @@ use core::ptr::NonNull;
 use super::stash::looks_filled;
 use super::{HeldLarge, Purpose};
 use crate::cache::Local;
+use crate::diagnose::Block;
 use crate::heap::{Heap, Request};
 use crate::ledger::{CANARY_LEN, MAX_SMALL};
-use crate::options::Sites;
-use crate::report::Block;
+use crate::settings::Sites;
 use crate::slot::{State, bytes};
 use crate::sys::pages::{self, Span};
 

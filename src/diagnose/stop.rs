@@ -5,7 +5,7 @@ use core::ptr;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::options::Options;
+use crate::settings::Options;
 use crate::sys::file::File;
 use crate::sys::{self, Output};
 

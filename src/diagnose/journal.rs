@@ -50,7 +50,7 @@ fn fingerprint(report: &Report) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::{Fault, FaultKind, Trace};
+    use crate::diagnose::{Fault, FaultKind, Trace};
 
     fn report(kind: FaultKind, instruction: usize) -> Report {
         Report {

@@ -9,64 +9,95 @@
 //!
 //! A double free, an overflow or a write after free now stops the program with a report.
 //! [`Options`] trades time and memory for protection.
+//!
+//! The crate has two features to choose from:
+//!
+//! - `fallback` lets it compile where guarder cannot run, such as on macOS, on Windows and under
+//!   Miri. There it forwards to the system's allocator, and [`Guarder::is_active`] is false.
+//! - `malloc` defines C's `malloc` in the executable, so that its C and C++ code is covered too.
 
 #![no_std]
-
-#[cfg(not(all(
-    target_os = "linux",
-    target_pointer_width = "64",
-    target_endian = "little",
-    any(target_arch = "x86_64", target_arch = "aarch64"),
-)))]
-compile_error!("guarder supports only 64-bit Linux, on x86-64 and little-endian AArch64");
 
 #[cfg(any(test, fuzzing))]
 extern crate std;
 
-// The layers, from the top. Each imports only from those after it.
+/// Keeps one of two lists of items. Under this name, rustfmt still finds the modules in them.
+macro_rules! cfg_if {
+    (if #[cfg($condition:meta)] { $($then:item)* } else { $($otherwise:item)* }) => {
+        $(#[cfg($condition)] $then)*
+        $(#[cfg(not($condition))] $otherwise)*
+    };
+}
 
-#[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod model; // what tests and fuzzers hold the heap to
+cfg_if! {
+    if #[cfg(all(
+        target_os = "linux",
+        target_pointer_width = "64",
+        target_endian = "little",
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+        not(miri),
+    ))] {
+        // The layers, from the top. Each imports only from those after it.
 
-#[cfg(feature = "malloc")]
-mod malloc; // C's entry points
+        #[cfg(any(test, fuzzing))]
+        #[doc(hidden)]
+        pub mod model; // what tests and fuzzers hold the heap to
 
-mod process; // start-up, threads, fork, the front ends' calls; the only place that dies
+        #[cfg(feature = "malloc")]
+        mod malloc; // C's entry points
 
-mod heap; // allocate, free, resize
+        mod process; // start-up, threads, fork, the front ends' calls; the only place that dies
 
-mod cache; // each thread's buffers
+        mod heap; // allocate, free, resize
 
-mod server; // the ledger in another process, and seals on what stays in this one
+        mod cache; // each thread's buffers
 
-mod site; // call site -> partition
+        mod server; // the ledger in another process, and seals on what stays in this one
 
-mod slot; // touches a program's memory, decides nothing
+        mod site; // call site -> partition
 
-mod ledger; // decides which slots are lent, touches no program's memory
+        mod slot; // touches a program's memory, decides nothing
 
-mod space; // address space: regions, guards, the map, memory for metadata
+        mod ledger; // decides which slots are lent, touches no program's memory
 
-mod diagnose; // faults and statistics
+        mod space; // address space: regions, guards, the map, memory for metadata
 
-mod crypto; // AES-CMAC and ChaCha
+        mod diagnose; // faults and statistics
 
-mod settings; // every setting, the presets and their parser
+        mod crypto; // AES-CMAC and ChaCha
 
-mod sys; // the kernel, libc and assembly
+        mod settings; // every setting, the presets and their parser
 
-pub use diagnose::{
-    Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
-};
-pub use process::Guarder;
-#[doc(hidden)]
-pub use process::raw;
+        mod sys; // the kernel, libc and assembly
+
+        pub use diagnose::{
+            Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
+        };
+        pub use process::Guarder;
+        #[doc(hidden)]
+        pub use process::raw;
+    } else {
+        #[cfg(not(feature = "fallback"))]
+        compile_error!(
+            "guarder runs only on 64-bit Linux, on x86-64 and little-endian AArch64, and not under \
+             Miri. Enable its `fallback` feature to use the system's allocator everywhere else."
+        );
+
+        mod fallback; // the same interface, on the system's allocator
+
+        #[allow(dead_code, unused_imports, reason = "no heap reads the settings here")]
+        mod settings;
+
+        pub use fallback::*;
+    }
+}
+
 pub use settings::{Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/install.md")]
 #[doc = include_str!("../docs/options.md")]
 #[doc = include_str!("../docs/reports.md")]
 struct Manual;

@@ -47,6 +47,19 @@ impl Guarder {
         Self { options }
     }
 
+    /// Whether guarder serves this allocator's calls. It does not under `allocator=system`, nor
+    /// where the `fallback` feature stands in for it.
+    ///
+    /// ```
+    /// #[global_allocator]
+    /// static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
+    ///
+    /// assert!(ALLOCATOR.is_active());
+    /// ```
+    pub fn is_active(&self) -> bool {
+        !self.hands_back()
+    }
+
     /// Runs `work`, and puts the blocks that this thread allocates meanwhile at addresses that only
     /// the partition `name` ever uses: to keep secrets, or untrusted input, apart from all else.
     ///

@@ -58,18 +58,24 @@ install: all
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/guarder" ../docs/*
 	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/$(soname) $(OUT)/libguarder-checked.so $(OUT)/libguarder.a
 	ln -sf $(soname) "$(DESTDIR)$(LIBDIR)/libguarder.so"
-	sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(version)|' package/guarder.pc.in \
-		| install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/guarder.pc"
+	$(call install_template,pkgconfig,guarder.pc)
+	$(call install_template,cmake/guarder,guarder-config.cmake)
+	$(call install_template,cmake/guarder,guarder-config-version.cmake)
 	$(refresh_loader)
 
 uninstall:
 	rm -f $(foreach file,bin/guarder include/guarder.h share/man/man1/guarder.1,"$(DESTDIR)$(PREFIX)/$(file)")
 	rm -f $(foreach file,$(soname) libguarder.so libguarder-checked.so libguarder.a pkgconfig/guarder.pc,"$(DESTDIR)$(LIBDIR)/$(file)")
-	rm -rf "$(DESTDIR)$(PREFIX)/share/doc/guarder"
+	rm -rf "$(DESTDIR)$(PREFIX)/share/doc/guarder" "$(DESTDIR)$(LIBDIR)/cmake/guarder"
 	$(refresh_loader)
 
+install_template = sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(version)|' package/$2.in \
+	| install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/$1/$2"
+
+# The loader's cache covers only the system's own folders.
 LDCONFIG ?= /sbin/ldconfig
-refresh_loader = $(if $(DESTDIR),,if [ "$$(id -u)" = 0 ]; then $(LDCONFIG); fi)
+in_system = $(filter /lib% /usr/lib% /usr/local/lib%,$(abspath $(LIBDIR)))
+refresh_loader = $(if $(DESTDIR),,$(if $(in_system),if [ "$$(id -u)" = 0 ]; then $(LDCONFIG); fi))
 
 ARCHITECTURE ?= $(shell dpkg --print-architecture)
 stage = $(OUT)/deb

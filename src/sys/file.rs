@@ -8,7 +8,7 @@ use super::{Errno, syscall};
 const WORKING_FOLDER: usize = libc::AT_FDCWD as usize;
 
 /// An open file, closed on drop and on `exec`.
-pub(crate) struct File(usize);
+pub(crate) struct File(pub(super) usize);
 
 impl File {
     pub fn for_reading(path: &CStr) -> Result<Self, Errno> {
@@ -61,27 +61,28 @@ pub(crate) type Identity = (u64, u64);
 
 /// A file descriptor that may be the program's, or closed.
 #[derive(Clone, Copy)]
-pub(crate) struct Descriptor(usize);
+pub(crate) struct Descriptor(pub usize);
 
 impl Descriptor {
     pub const STDERR: Self = Self(2);
 
-    /// Writes as much as the file will take.
-    pub fn write(self, mut bytes: &[u8]) {
+    /// Writes as much as the file will take, and says whether that was all.
+    pub fn write(self, mut bytes: &[u8]) -> bool {
         while !bytes.is_empty() {
             let arguments = [self.0, bytes.as_ptr() as usize, bytes.len()];
             // SAFETY: the kernel only reads the slice.
             match unsafe { syscall(libc::SYS_write, arguments) } {
                 Err(Errno(libc::EINTR)) => {}
-                Ok(0) | Err(_) => return,
+                Ok(0) | Err(_) => return false,
                 Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),
             }
         }
+        true
     }
 
-    /// A second descriptor for the same file, above the numbers that shell scripts use.
-    pub fn duplicate(self) -> Option<File> {
-        let arguments = [self.0, libc::F_DUPFD_CLOEXEC as usize, 100];
+    /// A second descriptor for the same file, with a number of `lowest` or more.
+    pub fn duplicate(self, lowest: usize) -> Option<File> {
+        let arguments = [self.0, libc::F_DUPFD_CLOEXEC as usize, lowest];
         // SAFETY: takes no pointer.
         unsafe { syscall(libc::SYS_fcntl, arguments) }
             .ok()
@@ -93,7 +94,7 @@ impl Descriptor {
         self.status().map(|status| (status.st_dev, status.st_ino))
     }
 
-    fn status(self) -> Option<libc::stat> {
+    pub(super) fn status(self) -> Option<libc::stat> {
         // SAFETY: `stat` is all integers, and on 64-bit Linux has the kernel's layout.
         unsafe {
             let mut status: libc::stat = mem::zeroed();

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod build_id;
 pub(crate) mod companion;
 pub(crate) mod entropy;
 pub(crate) mod environment;
@@ -13,10 +14,12 @@ pub(crate) mod file;
 mod futex;
 mod link_map;
 mod lock;
+pub(crate) mod logging;
 pub(crate) mod module;
 mod output;
 pub(crate) mod pages;
 pub(crate) mod pkey;
+mod scratch;
 pub(crate) mod shared;
 pub(crate) mod signal;
 mod snapshot;
@@ -29,6 +32,7 @@ mod weak;
 pub(crate) use core::sync::atomic;
 pub(crate) use lock::{Guard, Lock, RawLock};
 pub(crate) use output::Output;
+pub(crate) use scratch::Scratch;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use syscall::{Errno, syscall};
 

@@ -132,7 +132,7 @@ impl Module {
 
 /// # Safety
 /// A loaded module's ELF header lies at `start`.
-unsafe fn segments_after_header(start: usize) -> &'static [libc::Elf64_Phdr] {
+pub(super) unsafe fn segments_after_header(start: usize) -> &'static [libc::Elf64_Phdr] {
     // SAFETY: the program headers are mapped with it.
     unsafe {
         let header = &*(start as *const libc::Elf64_Ehdr);

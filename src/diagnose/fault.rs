@@ -91,6 +91,8 @@ pub struct Fault {
     pub(crate) access: Option<Access>,
     /// The whole range that a checked copy was asked to touch.
     pub(crate) requested: Option<Range<usize>>,
+    /// Set if a check of other blocks than the call's own came upon it.
+    pub(crate) found_in_passing: bool,
 }
 
 impl Fault {
@@ -103,6 +105,7 @@ impl Fault {
             claimed_size: None,
             access: None,
             requested: None,
+            found_in_passing: false,
         }
     }
 

@@ -87,7 +87,10 @@ impl Heap {
             if self.is_suspect(self.checks, neighbour, slot.is_big(), Depth::Mark) {
                 let _inspector = self.shared.inspection.lock();
                 if let Some(fault) = self.inspect_slot(neighbour, Depth::Mark) {
-                    local.record(fault);
+                    local.record(Fault {
+                        found_in_passing: true,
+                        ..fault
+                    });
                 }
             }
         }
@@ -117,7 +120,12 @@ impl Heap {
         while budget > 0 {
             match self.step(place, budget, depth) {
                 Step::Read { cost } => budget = budget.saturating_sub(cost),
-                Step::Found(fault) => return Some(fault),
+                Step::Found(fault) => {
+                    return Some(Fault {
+                        found_in_passing: true,
+                        ..fault
+                    });
+                }
                 Step::Finished => break,
             }
         }

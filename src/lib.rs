@@ -62,7 +62,7 @@ pub use diagnose::{
 pub use process::Guarder;
 #[doc(hidden)]
 pub use process::raw;
-pub use settings::{Metadata, OnError, Options, Quarantine, Sites};
+pub use settings::{LogFormat, Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

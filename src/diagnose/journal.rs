@@ -36,6 +36,11 @@ impl Journal {
         self.withheld.fetch_add(usize::from(!is_new), Relaxed);
         is_new
     }
+
+    pub fn forget_reports(&self) {
+        self.withheld.store(0, Relaxed);
+        self.printed.iter().for_each(|it| it.store(0, Relaxed));
+    }
 }
 
 /// Stands for the kind of fault and the backtrace.
@@ -58,6 +63,7 @@ mod tests {
             detected: Trace::new(1, [instruction].into_iter()),
             allocated: None,
             freed: None,
+            time: Default::default(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::trace::Namer;
+use super::frame::Namer;
 
 /// Whose addresses a pool has.
 ///

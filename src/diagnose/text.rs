@@ -2,8 +2,10 @@
 
 use core::fmt;
 
-use super::trace::Printable;
-use super::{Fault, Trace};
+use super::escape::{Lossy, Printable};
+use super::frame::Program;
+use super::signature::Signature;
+use super::{Fault, Time, Trace};
 use crate::sys::task;
 
 /// A fault, and the code that was involved. Displays as guarder prints it.
@@ -34,16 +36,23 @@ pub struct Report {
     pub allocated: Option<Trace>,
     /// Where a sampled block was freed, if that was before the fault.
     pub freed: Option<Trace>,
+    pub(crate) time: Time,
 }
 
 impl Report {
     /// All but the first line. Unlike that line, this needs system calls and reads files.
-    pub(crate) fn write_details(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+    pub(super) fn write_details(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         self.fault.write_bytes_concerned(out)?;
+        let (time, program, signature) = (self.time, Printable(Program), Signature::of(self));
+        writeln!(out, "  signature {signature}, at {time} in {program}")?;
         let (process, thread) = (task::process(), self.detected.thread());
         write!(out, "  detected in process {process}, thread {thread}")?;
         if thread == task::thread() {
-            write!(out, " \"{}\"", Printable(task::thread_name(&mut [0; _])))?;
+            write!(
+                out,
+                " \"{}\"",
+                Printable(Lossy(task::thread_name(&mut [0; _])))
+            )?;
         }
         write!(out, ":\n{}", self.detected)?;
         for (event, trace) in [("freed", &self.freed), ("allocated", &self.allocated)] {

@@ -4,13 +4,13 @@ use core::fmt;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
-use super::demangle::Name;
-use super::symbols::{PROGRAM, Symbols};
+use super::frame::Namer;
 use crate::sys::module::Module;
+use crate::sys::task;
 use crate::sys::unwind::Frame;
-use crate::sys::{file, task};
 
 const DEPTH: usize = 32;
+const IS_C_LIBRARY: bool = cfg!(all(feature = "serves-libc", not(feature = "malloc")));
 
 /// Where a thread was. Displays as one line for each frame, and allocates nothing to do so.
 ///
@@ -73,25 +73,31 @@ impl Trace {
         self.thread
     }
 
-    /// How many frames at the start are the allocator's. They would only push the program's down.
-    fn own_frames(&self, namer: &mut Namer) -> usize {
-        let mut own = 0;
+    /// The frames without the allocator's at the start, which would only push the program's down.
+    pub(super) fn program_frames(&self) -> &[usize] {
+        // `libguarder.so` is all ours, and so needs no names: its file may be stripped or out of reach.
+        let library = Module::containing(Self::program_frames as *const () as usize)
+            .filter(|ours| IS_C_LIBRARY && ours.path().is_some());
+        let (mut namer, mut own) = (Namer::default(), 0);
         for (index, &address) in self.frames().iter().enumerate() {
+            if library.is_some() && Module::containing(address) == library {
+                own = index + 1;
+                continue;
+            }
             match namer.function(address) {
                 Some((name, _)) if name.is_in_crate("guarder") => own = index + 1,
                 Some((name, _)) if name.is_in_crate("core") => {}
                 _ => break,
             }
         }
-        own
+        &self.frames()[own..]
     }
 }
 
 impl fmt::Display for Trace {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut namer = Namer::default();
-        let shown = self.frames().iter().skip(self.own_frames(&mut namer));
-        for (number, &address) in shown.enumerate() {
+        for (number, &address) in self.program_frames().iter().enumerate() {
             write!(out, "    #{number} ")?;
             namer.write_frame(out, address)?;
         }
@@ -133,56 +139,5 @@ impl SharedTrace {
         let frames = self.frames.iter().map(|frame| frame.load(Relaxed));
         let trace = Trace::new(self.thread.load(Relaxed), frames.take_while(|&it| it != 0));
         (trace.thread != 0).then_some(trace)
-    }
-}
-
-/// Keeps the last module's file open, since neighbouring frames tend to share it.
-#[derive(Default)]
-pub(super) struct Namer {
-    module: Option<Module>,
-    symbols: Option<Symbols>,
-}
-
-impl Namer {
-    pub fn write_frame(&mut self, out: &mut fmt::Formatter, address: usize) -> fmt::Result {
-        if let Some((name, distance)) = self.function(address) {
-            write!(out, "{name}+{distance:#x} ")?;
-        }
-        let Some(module) = Module::containing(address) else {
-            return writeln!(out, "({address:#x})");
-        };
-        let mut buffer = [0; 512];
-        let path = match module.path() {
-            Some(path) => path.to_bytes(),
-            None => file::read_link(PROGRAM, &mut buffer).unwrap_or(b"program"),
-        };
-        let offset = address.wrapping_sub(module.bias);
-        writeln!(out, "({}+{offset:#x})", Printable(path))
-    }
-
-    fn function(&mut self, address: usize) -> Option<(Name<'_>, usize)> {
-        let module = Module::containing(address)?;
-        if self.module.replace(module) != Some(module) {
-            self.symbols = Symbols::of(&module);
-        }
-        let offset = address.wrapping_sub(module.bias);
-        let (name, distance) = self.symbols.as_ref()?.function_at(offset)?;
-        Some((Name(name), distance))
-    }
-}
-
-/// Text from outside, which must not be able to start a line of its own in a log.
-pub(super) struct Printable<'a>(pub &'a [u8]);
-
-impl fmt::Display for Printable<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for chunk in self.0.utf8_chunks() {
-            let invalid = chunk.invalid().iter().map(|_| '?');
-            for character in chunk.valid().chars().chain(invalid) {
-                let is_control = character.is_ascii_control();
-                fmt::Write::write_char(out, if is_control { '?' } else { character })?;
-            }
-        }
-        Ok(())
     }
 }

@@ -1,11 +1,10 @@
 //! What happens as the program exits, or the library is unloaded.
 
-use super::{failure, log, raw, start, thread, trap};
-use crate::diagnose;
+use super::{failure, raw, start, thread, trap};
+use crate::diagnose::{Entry, log};
 use crate::heap::Heap;
 use crate::settings::OnError;
 use crate::sys::module::{Module, exported_name};
-use crate::sys::task;
 use crate::sys::unwind::Frame;
 
 /// The priority puts this after the other destructors of the same file.
@@ -23,7 +22,7 @@ extern "C" fn on_exit() {
         failure::own_up_to_withheld(heap);
     }
     if heap.options.stats {
-        print_stats(heap);
+        print_stats();
     }
     if heap.options.sample != 0 {
         trap::disarm();
@@ -31,7 +30,7 @@ extern "C" fn on_exit() {
     if !cfg!(feature = "serves-libc") && is_being_unloaded() && empty(heap) {
         start::forget();
         thread::forget();
-        diagnose::log_stops_by(None);
+        log::close();
         // SAFETY: no block is live, and no other thread may call a library that is being unloaded.
         unsafe { Heap::destroy(heap) };
     }
@@ -56,9 +55,6 @@ fn empty(heap: &'static Heap) -> bool {
 }
 
 #[inline(never)]
-fn print_stats(heap: &Heap) {
-    let (process, stats) = (task::process(), raw::stats_with_pages());
-    log::write_at_exit(heap, &|out| {
-        write!(out, "guarder: statistics of process {process}\n{stats}")
-    });
+fn print_stats() {
+    log::write(Entry::Statistics(&raw::stats_with_pages()));
 }

@@ -5,10 +5,9 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
 
-use super::log;
-use crate::diagnose::{Fault, FaultKind, Report, Trace};
+use crate::diagnose::{Entry, Fault, FaultKind, Report, Time, Trace, log, status};
 use crate::heap::Heap;
-use crate::settings::OnError;
+use crate::settings::{LogFormat, OnError};
 use crate::sys::{self, task};
 
 /// Called with no lock held. Returns only under `on_error=log`.
@@ -30,11 +29,12 @@ pub(super) fn report(heap: &Heap, fault: &Fault, trace: &dyn Fn() -> Trace, turn
     let _unlocked = heap.unlock();
     let journal = heap.journal();
     journal.faults.fetch_add(1, Relaxed);
+    status::note_fault(fault.kind);
     let is_fatal = heap.options.on_error == OnError::Abort;
-    let headline = || log::write(heap, &|out| writeln!(out, "guarder: {fault}"));
-    if is_fatal {
+    let has_headline = is_fatal && heap.options.log_format == LogFormat::Text;
+    if has_headline {
         // Before the stack is walked or a module is opened, which a sandbox may punish.
-        headline();
+        log::write(Entry::Headline(fault));
     }
 
     let history = fault.block.and_then(|block| heap.history(block.start));
@@ -47,13 +47,18 @@ pub(super) fn report(heap: &Heap, fault: &Fault, trace: &dyn Fn() -> Trace, turn
         detected: trace(),
         allocated: history.and_then(|history| history.allocated.get()),
         freed: history.and_then(|history| history.freed.get().filter(|_| was_freed)),
+        time: Time::now(),
     };
     if is_fatal || journal.admits(&report, task::seconds()) {
-        if !is_fatal {
-            own_up_to_withheld(heap);
-            headline();
+        own_up_to_withheld(heap);
+        let entry = if has_headline {
+            Entry::Details
+        } else {
+            Entry::Report
+        };
+        if !log::write(entry(&report)) {
+            status::note_lost_report();
         }
-        log::write(heap, &|out| report.write_details(out));
     }
 
     // SAFETY: the pointer is null, or the function that `set_hook` stored. Every thread has an
@@ -85,10 +90,7 @@ pub(super) fn own_up_to_withheld(heap: &Heap) {
     let _unlocked = heap.unlock();
     let withheld = &heap.journal().withheld;
     if withheld.load(Relaxed) > 0 {
-        let count = withheld.swap(0, Relaxed);
-        log::write(heap, &|out| {
-            writeln!(out, "guarder: {count} more faults were not shown")
-        });
+        log::write(Entry::Withheld(withheld.swap(0, Relaxed)));
     }
 }
 

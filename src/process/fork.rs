@@ -102,7 +102,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     start::started().into_iter().for_each(reseed);
-    drop(log::take_spare_stderr());
+    log::start_afresh();
     thaw();
     #[cfg(feature = "serves-libc")]
     // SAFETY: a child has no other thread. glibc has reset the lock only if the parent had some.

@@ -1,45 +1,66 @@
 //! Where a process's options come from: the code, then the system-wide file, then the variable.
 
-use core::ffi::CStr;
 use core::fmt::{self, Write};
 
-use crate::settings::{Help, Metadata, Options};
+use crate::diagnose::status;
+use crate::settings::{FILE, Help, LONGEST_FILE, Metadata, Options, Settings};
 use crate::sys::file::{self, File};
 use crate::sys::pkey::Key;
-use crate::sys::{self, Errno, Lock, Output, Snapshot, environment};
+use crate::sys::{self, Errno, Lock, Output, Snapshot, environment, exports, logging};
 
-const FILE: &CStr = c"/etc/guarder.conf";
-const LONGEST_FILE: usize = 64 << 10;
 /// Every program on the machine prints them.
 const MOST_COMPLAINTS: usize = 5;
 
 /// The options of this process. Only the first caller's `base` counts.
 pub(super) fn get(base: &Options) -> Options {
     static SETTLED: Lock<Option<Options>> = Lock::new(None);
-    *SETTLED.lock().get_or_insert_with(|| resolve(base))
+    *SETTLED.lock().get_or_insert_with(|| {
+        let mut settings = Settings::new(base);
+        if !base.ignore_environment {
+            apply_surroundings(&mut settings);
+        }
+        if settings.options.log_path.is_relative() {
+            anchor_log(&mut settings.options);
+        }
+        status::publish(&settings, is_malloc());
+        settings.options
+    })
 }
 
-fn resolve(base: &Options) -> Options {
-    let mut options = *base;
-    if base.ignore_environment {
-        return options;
-    }
+fn apply_surroundings(settings: &mut Settings) {
     match File::for_reading(FILE) {
         Err(Errno(libc::ENOENT | libc::ENOTDIR)) => {}
-        opened => apply_file(&mut options, opened),
+        opened => apply_file(settings, opened),
     }
     if let Some(text) = environment::variable(b"GUARDER_OPTIONS=")
         && !environment::is_privileged()
     {
-        apply_variable(&mut options, text);
+        apply_variable(settings, text);
     }
-    options
+}
+
+/// Makes the log's path absolute, since a daemon changes its working directory.
+#[cold]
+fn anchor_log(options: &mut Options) {
+    let mut buffer = [0; 256];
+    let whole = logging::working_folder(&mut buffer).and_then(|it| options.log_path.within(it));
+    options.log_path = whole.unwrap_or(options.log_path);
+}
+
+/// Whether the program's calls of `malloc` come to this copy of guarder.
+fn is_malloc() -> bool {
+    cfg!(feature = "serves-libc")
+        // A static program has no list of modules, and only one `malloc`.
+        && exports::up_to_libc().is_none_or(|(mut earlier, _)| {
+            let first = earlier.find(|module| module.defines(b"malloc"));
+            first.is_some_and(|module| module.is_own)
+        })
 }
 
 /// A mistake is skipped: it would otherwise stop every program, the editor included.
 #[cold]
 #[inline(never)]
-fn apply_file(options: &mut Options, opened: Result<File, Errno>) {
+fn apply_file(settings: &mut Settings, opened: Result<File, Errno>) {
     let text = match opened.and_then(|file| Snapshot::of(file, LONGEST_FILE)) {
         Ok(text) => text,
         Err(Errno(libc::EFBIG)) => return complain(format_args!(" is over 64 KiB; file skipped")),
@@ -56,8 +77,8 @@ fn apply_file(options: &mut Options, opened: Result<File, Errno>) {
         environment::started_as().filter(|_| !environment::is_privileged()),
     ];
     let paths = paths.map(Option::unwrap_or_default);
-    let (metadata, mut mistakes) = (options.metadata, 0);
-    *options = options.parse_config(text.bytes(), &paths, |line, reason| {
+    let (metadata, mut mistakes) = (settings.options.metadata, 0);
+    settings.add_file(text.bytes(), &paths, |line, reason| {
         mistakes += 1;
         if mistakes <= MOST_COMPLAINTS {
             complain(format_args!(":{line}: {reason}"));
@@ -66,11 +87,11 @@ fn apply_file(options: &mut Options, opened: Result<File, Errno>) {
     if let unsaid @ 1.. = mistakes.saturating_sub(MOST_COMPLAINTS) {
         complain(format_args!(": {unsaid} more skipped"));
     }
-    if options.metadata == Metadata::Pkey && !has_protection_keys() {
+    if settings.options.metadata == Metadata::Pkey && !has_protection_keys() {
         complain(format_args!(
             ": this machine has no protection key to give; metadata=pkey skipped"
         ));
-        options.metadata = metadata;
+        settings.options.metadata = metadata;
     }
 }
 
@@ -87,12 +108,12 @@ fn complain(about_file: fmt::Arguments<'_>) {
 /// A mistake ends the process, so that a typo never runs with weaker protection.
 #[cold]
 #[inline(never)]
-fn apply_variable(options: &mut Options, text: &[u8]) {
-    *options = options.parse(text).unwrap_or_else(|mistake| {
+fn apply_variable(settings: &mut Settings, text: &[u8]) {
+    if let Err(mistake) = settings.add_variable(text) {
         _ = writeln!(Output::stderr(), "guarder: GUARDER_OPTIONS: {mistake}");
         sys::exit(2)
-    });
-    if options.help {
+    }
+    if settings.options.help {
         _ = write!(Output::stderr(), "{Help}");
         sys::exit(0)
     }

@@ -1,7 +1,7 @@
 //! The settings as `const` methods, for programs that fix them in code.
 
 use super::types::MAX_ENTROPY;
-use super::{LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites};
+use super::{LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites};
 
 impl Options {
     /// Bits of randomness in a block's address, 0 to 16.
@@ -169,12 +169,23 @@ impl Options {
     }
 
     /// Sets `log_path`: reports are appended to this file, whose path has at most 255 bytes.
+    /// `"syslog"` names the system log.
     ///
     /// ```
     /// let options = guarder::Options::new().log_to("/var/log/app.heap");
     /// ```
     pub const fn log_to(mut self, path: &str) -> Self {
         self.log_path = LogPath::new(path.as_bytes()).expect("log_path is too long or holds a NUL");
+        self
+    }
+
+    /// How reports and statistics are written.
+    ///
+    /// ```
+    /// let options = guarder::Options::new().log_format(guarder::LogFormat::Json);
+    /// ```
+    pub const fn log_format(mut self, format: LogFormat) -> Self {
+        self.log_format = format;
         self
     }
 

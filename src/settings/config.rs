@@ -3,11 +3,15 @@
 //! A line holds what `GUARDER_OPTIONS` may hold. The file reaches every process on the machine,
 //! so a mistake costs only its own line.
 
+use core::ffi::CStr;
 use core::fmt;
 
-use super::Options;
 use super::parse::{self, Mistake, Quoted, is_quote};
 use super::value::{self, split_before};
+use super::{Options, Origin, Settings};
+
+pub(crate) const FILE: &CStr = c"/etc/guarder.conf";
+pub(crate) const LONGEST_FILE: usize = 64 << 10;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -28,18 +32,31 @@ enum Skipped<'a> {
 }
 
 impl Options {
-    /// These options with a configuration file on top, for the program that `paths` name.
-    /// `complain` is given the number of each skipped line, and the reason.
+    /// These options with a configuration file on top, as by `Settings::add_file`.
     #[doc(hidden)]
     pub fn parse_config(
-        mut self,
+        self,
+        text: &[u8],
+        paths: &[&[u8]],
+        complain: impl FnMut(usize, &dyn fmt::Display),
+    ) -> Self {
+        let mut settings = Settings::new(&self);
+        settings.add_file(text, paths, complain);
+        settings.options
+    }
+}
+
+impl Settings {
+    /// Adds a configuration file, for the program that `paths` name. `complain` is given the
+    /// number of each skipped line, and the reason.
+    pub fn add_file(
+        &mut self,
         text: &[u8],
         paths: &[&[u8]],
         mut complain: impl FnMut(usize, &dyn fmt::Display),
-    ) -> Self {
+    ) {
         if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = text {
-            complain(1, &Skipped::Utf16);
-            return self;
+            return complain(1, &Skipped::Utf16);
         }
         for (number, line) in (1..).zip(lines(text)) {
             if let Err(reason) = line.check() {
@@ -50,11 +67,11 @@ impl Options {
         let mut applies = true;
         loop {
             if applies {
-                self.apply(|| sound_settings(section.clone()));
+                self.apply(|| sound_settings(section.clone()), Origin::File);
             }
             let Some(Line::Heading(heading)) = section.find(|line| line.settings().is_none())
             else {
-                return self;
+                return;
             };
             applies = patterns(heading)
                 .is_ok_and(|mut patterns| patterns.any(|pattern| names_program(pattern, paths)));
@@ -145,11 +162,13 @@ fn check_settings(text: &[u8]) -> Result<(), Skipped<'_>> {
     }
     let alone = parse::check(text).map_err(Skipped::Setting)?;
     // `help` would stop every program, and a relative path lets a user aim a setuid program's log.
-    match alone.log_path().map(|path| path.to_bytes()) {
-        _ if alone.help => Err(Skipped::Help),
-        Some(path) if !path.starts_with(b"/") => Err(Skipped::RelativeLog(text)),
-        _ => Ok(()),
+    if alone.help {
+        return Err(Skipped::Help);
     }
+    if alone.log_path.is_relative() {
+        return Err(Skipped::RelativeLog(text));
+    }
+    Ok(())
 }
 
 /// The patterns between a heading's commas.

@@ -4,16 +4,20 @@
 
 mod builder;
 mod config;
+mod origin;
 mod parse;
+mod shown;
 mod table;
 #[cfg(test)]
 mod tests;
 mod types;
 mod value;
 
+pub(crate) use config::{FILE, LONGEST_FILE};
+pub(crate) use origin::{Origin, Settings};
 pub(crate) use table::Help;
-pub(crate) use types::{Allocator, LogPath, Ratio};
-pub use types::{Metadata, OnError, Quarantine, Sites};
+pub(crate) use types::{Allocator, Destination, LogPath, Ratio};
+pub use types::{LogFormat, Metadata, OnError, Quarantine, Sites};
 
 /// The allocator's settings, fixed at start-up.
 ///
@@ -54,6 +58,7 @@ pub struct Options {
     pub(crate) check_at_exit: bool,
     pub(crate) on_error: OnError,
     pub(crate) log_path: LogPath,
+    pub(crate) log_format: LogFormat,
     pub(crate) stats: bool,
     pub(crate) guard_markers: bool,
     pub(crate) huge_pages: bool,
@@ -88,6 +93,7 @@ impl Options {
             check_at_exit: false,
             on_error: OnError::Abort,
             log_path: LogPath::STDERR,
+            log_format: LogFormat::Text,
             stats: false,
             guard_markers: true,
             huge_pages: true,
@@ -151,6 +157,7 @@ impl Options {
             check_at_exit: self.check_at_exit,
             on_error: self.on_error,
             log_path: self.log_path,
+            log_format: self.log_format,
             stats: self.stats,
             guard_markers: self.guard_markers,
             huge_pages: self.huge_pages,
@@ -159,11 +166,6 @@ impl Options {
             ignore_environment: self.ignore_environment,
             ..preset
         };
-    }
-
-    /// The file that reports are appended to, if not stderr.
-    pub(crate) fn log_path(&self) -> Option<&core::ffi::CStr> {
-        self.log_path.get()
     }
 }
 

@@ -2,9 +2,9 @@
 
 use core::fmt;
 
-use super::Options;
 use super::table::{self, Entry, SWITCH};
 use super::value::{self, split_before};
+use super::{Options, Settings};
 
 /// Why a list of settings was refused.
 #[derive(Clone, Copy, Debug)]
@@ -25,21 +25,9 @@ pub(super) struct Setting<'a> {
 impl Options {
     /// These options with the settings in `text` on top, or the first mistake in it.
     #[doc(hidden)]
-    pub fn parse(mut self, text: &[u8]) -> Result<Self, impl fmt::Display + fmt::Debug> {
-        _ = check(text)?;
-        self.apply(|| settings(text).flatten());
-        Ok::<_, Mistake<'_>>(self)
-    }
-
-    /// Applies checked settings, presets first so that none undoes a setting beside it.
-    pub(super) fn apply<'a, I: Iterator<Item = Setting<'a>>>(&mut self, settings: impl Fn() -> I) {
-        for presets in [true, false] {
-            for Setting { entry, value } in settings() {
-                if (entry.name == "preset") == presets {
-                    (entry.set)(self, value);
-                }
-            }
-        }
+    pub fn parse(self, text: &[u8]) -> Result<Self, impl fmt::Display + fmt::Debug> {
+        let mut settings = Settings::new(&self);
+        settings.add_variable(text).map(|()| settings.options)
     }
 }
 

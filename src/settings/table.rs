@@ -2,8 +2,9 @@
 
 use core::fmt;
 
+use super::shown::{self, Shown};
 use super::value::{self, choice, is, letters};
-use super::{Allocator, Metadata, OnError, Options};
+use super::{Allocator, LogFormat, Metadata, OnError, Options};
 
 #[derive(Debug)]
 pub(super) struct Entry {
@@ -13,6 +14,7 @@ pub(super) struct Entry {
     pub help: &'static str,
     /// Reads the value and stores it; changes nothing if it is not valid.
     pub set: fn(&mut Options, &[u8]) -> Option<()>,
+    pub get: fn(&Options) -> Shown<'_>,
 }
 
 pub(super) const SWITCH: &str = "on or off";
@@ -25,20 +27,33 @@ const METADATA: &[(&str, Metadata)] = &[
     ("server", Metadata::Server),
 ];
 const ON_ERROR: &[(&str, OnError)] = &[("abort", OnError::Abort), ("log", OnError::Log)];
+const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
 const ALLOCATORS: &[(&str, Allocator)] = &[
     ("guarder", Allocator::Guarder),
     ("system", Allocator::System),
     ("glibc", Allocator::System),
 ];
 
+type Preset = (&'static str, fn() -> Options);
+pub(crate) const PRESETS: &[Preset] = &[
+    ("fast", Options::fast),
+    ("default", Options::new),
+    ("strict", Options::strict),
+    ("debug", Options::debug),
+];
+
 pub(super) fn preset(name: &[u8]) -> Option<Options> {
-    let presets: [(_, fn() -> Options); _] = [
-        ("fast", Options::fast),
-        ("default", Options::new),
-        ("strict", Options::strict),
-        ("debug", Options::debug),
-    ];
-    choice(name, &presets).map(|build| build())
+    choice(name, PRESETS).map(|build| build())
+}
+
+/// The preset that these options amount to, or "custom".
+fn preset_of(options: &Options) -> Shown<'_> {
+    let fitting = PRESETS.iter().find(|(_, build)| {
+        let mut adopted = *options;
+        adopted.adopt(build());
+        adopted == *options
+    });
+    Shown::Word(fitting.map_or("custom", |(name, _)| name))
 }
 
 pub(super) static TABLE: &[Entry] = &[
@@ -48,6 +63,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "default",
         help: "Starting values, applied before the settings beside it",
         set: |options, text| preset(text).map(|preset| options.adopt(preset)),
+        get: preset_of,
     },
     Entry {
         name: "entropy",
@@ -55,6 +71,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "9",
         help: "Bits of randomness in a block's address",
         set: |options, text| value::entropy(text).map(|new| options.entropy = new),
+        get: |options| Shown::Number(options.entropy.into()),
     },
     Entry {
         name: "pool_bytes",
@@ -62,6 +79,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "64K",
         help: "Memory for a thread's candidate slots in each size class",
         set: |options, text| value::size(text).map(|new| options.pool_bytes = new),
+        get: |options| shown::size(options.pool_bytes),
     },
     Entry {
         name: "quarantine",
@@ -69,6 +87,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "auto",
         help: "Frees that a freed slot waits before it can be drawn again",
         set: |options, text| value::quarantine(text).map(|new| options.quarantine = new),
+        get: |options| shown::quarantine(options.quarantine),
     },
     Entry {
         name: "guard_ratio",
@@ -76,6 +95,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "10%",
         help: "Share of pages that are guards",
         set: |options, text| value::ratio(text).map(|new| options.guard_ratio = new),
+        get: |options| Shown::Ratio(options.guard_ratio),
     },
     Entry {
         name: "overprovision",
@@ -83,6 +103,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "1/8",
         help: "Share of slots that are never used",
         set: |options, text| value::ratio(text).map(|new| options.overprovision = new),
+        get: |options| Shown::Ratio(options.overprovision),
     },
     Entry {
         name: "offset_reserve",
@@ -90,6 +111,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "1/8",
         help: "Share of a slot kept for a random offset",
         set: |options, text| value::ratio(text).map(|new| options.offset_reserve = new),
+        get: |options| Shown::Ratio(options.offset_reserve),
     },
     Entry {
         name: "canary",
@@ -97,6 +119,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "on",
         help: "Put a canary after each block",
         set: |options, text| value::switch(text).map(|new| options.canary = new),
+        get: |options| shown::switch(options.canary),
     },
     Entry {
         name: "wipe",
@@ -104,6 +127,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "on",
         help: "Erase freed blocks, and verify them whole on reuse",
         set: |options, text| value::switch(text).map(|new| options.wipe = new),
+        get: |options| shown::switch(options.wipe),
     },
     Entry {
         name: "neighbour_interval",
@@ -111,6 +135,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "16",
         help: "Check the slots beside a block at one call in so many",
         set: |options, text| value::interval(text).map(|new| options.neighbour_interval = new),
+        get: |options| shown::interval(options.neighbour_interval),
     },
     Entry {
         name: "patrol_interval",
@@ -118,6 +143,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "1024",
         help: "Check a little more of the whole heap at one call in so many",
         set: |options, text| value::interval(text).map(|new| options.patrol_interval = new),
+        get: |options| shown::interval(options.patrol_interval),
     },
     Entry {
         name: "strict_delete",
@@ -125,6 +151,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "off",
         help: "C++ delete must name the exact size and match the call that allocated",
         set: |options, text| value::switch(text).map(|new| options.strict_delete = new),
+        get: |options| shown::switch(options.strict_delete),
     },
     Entry {
         name: "sites",
@@ -132,6 +159,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "off",
         help: "Keep call sites' addresses apart, each alone or in so many buckets",
         set: |options, text| value::sites(text).map(|new| options.sites = new),
+        get: |options| shown::sites(options.sites),
     },
     Entry {
         name: "sample",
@@ -139,6 +167,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "off",
         help: "Put one block in so many against a guard page and record its history",
         set: |options, text| value::interval(text).map(|new| options.sample = new),
+        get: |options| shown::interval(options.sample),
     },
     Entry {
         name: "metadata",
@@ -146,6 +175,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "local",
         help: "What keeps a stray write away from the allocator's records",
         set: |options, text| choice(text, METADATA).map(|new| options.metadata = new),
+        get: |options| shown::choice(options.metadata, METADATA),
     },
     Entry {
         name: "check_at_exit",
@@ -153,6 +183,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "off",
         help: "Check the whole heap when the program exits",
         set: |options, text| value::switch(text).map(|new| options.check_at_exit = new),
+        get: |options| shown::switch(options.check_at_exit),
     },
     Entry {
         name: "on_error",
@@ -160,13 +191,23 @@ pub(super) static TABLE: &[Entry] = &[
         default: "abort",
         help: "Whether the program dies or carries on after a report",
         set: |options, text| choice(text, ON_ERROR).map(|new| options.on_error = new),
+        get: |options| shown::choice(options.on_error, ON_ERROR),
     },
     Entry {
         name: "log_path",
-        range: "stderr, or a path of up to 255 bytes",
+        range: "stderr, syslog, or a path of up to 255 bytes",
         default: "stderr",
-        help: "File that reports and statistics are appended to",
+        help: "Where reports and statistics go",
         set: |options, text| value::log_path(text).map(|new| options.log_path = new),
+        get: |options| shown::log_path(&options.log_path),
+    },
+    Entry {
+        name: "log_format",
+        range: "text or json",
+        default: "text",
+        help: "Whether a report is text for a person or one line of JSON",
+        set: |options, text| choice(text, FORMATS).map(|new| options.log_format = new),
+        get: |options| shown::choice(options.log_format, FORMATS),
     },
     Entry {
         name: "stats",
@@ -174,6 +215,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "off",
         help: "Print statistics when the program exits",
         set: |options, text| value::switch(text).map(|new| options.stats = new),
+        get: |options| shown::switch(options.stats),
     },
     Entry {
         name: "guard_markers",
@@ -181,6 +223,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "on",
         help: "Use the kernel's guard markers where it has them, rather than mprotect",
         set: |options, text| value::switch(text).map(|new| options.guard_markers = new),
+        get: |options| shown::switch(options.guard_markers),
     },
     Entry {
         name: "huge_pages",
@@ -188,6 +231,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "on",
         help: "Ask for transparent huge pages where they pay",
         set: |options, text| value::switch(text).map(|new| options.huge_pages = new),
+        get: |options| shown::switch(options.huge_pages),
     },
     Entry {
         name: "allocator",
@@ -195,6 +239,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "guarder",
         help: "With system, hand the program back to glibc's allocator, unprotected",
         set: |options, text| choice(text, ALLOCATORS).map(|new| options.allocator = new),
+        get: |options| shown::choice(options.allocator, ALLOCATORS),
     },
     Entry {
         name: "help",
@@ -202,6 +247,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "off",
         help: "List the options and exit",
         set: |options, text| value::switch(text).map(|new| options.help = new),
+        get: |options| shown::switch(options.help),
     },
 ];
 

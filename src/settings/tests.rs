@@ -45,6 +45,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("check_at_exit=on", base.check_at_exit(true)),
         ("on_error=log", base.on_error(OnError::Log)),
         ("log_path=/Log/a-b_c", base.log_to("/Log/a-b_c")),
+        ("log_format=json", base.log_format(LogFormat::Json)),
         ("stats=on", base.stats(true)),
         ("guard_markers=off", base.guard_markers(false)),
         ("huge_pages=off", base.huge_pages(false)),
@@ -72,6 +73,20 @@ fn text_builder_and_table_agree() {
             "{default}"
         );
         assert!(Help.to_string().contains(&default));
+    }
+}
+
+#[test]
+fn each_option_is_shown_as_it_is_set_and_with_its_origin() {
+    for ((text, built), entry) in one_of_each().into_iter().zip(TABLE) {
+        let shown = format!("{}={}", entry.name, (entry.get)(&built));
+        assert_eq!(parsed(&shown), built, "{shown}");
+
+        let mut settings = Settings::new(&built);
+        let origin = |it: &Settings| it.each().find(|it| it.0 == entry.name).unwrap().2;
+        assert_eq!(origin(&settings), Origin::Code, "{text}");
+        settings.add_variable(text.as_bytes()).unwrap();
+        assert_eq!(origin(&settings), Origin::Environment, "{text}");
     }
 }
 
@@ -157,7 +172,8 @@ fn values_out_of_range_or_ambiguous_are_refused() {
     refusal("log_path= wipe=on");
     refusal(&format!("log_path={}", "x".repeat(256)));
     let longest = parsed(&format!("log_path={}", "x".repeat(255)));
-    assert_eq!(longest.log_path().unwrap().count_bytes(), 255);
+    let destination = longest.log_path.destination();
+    assert!(matches!(destination, Destination::File(path) if path.count_bytes() == 255));
 }
 
 #[test]

@@ -90,6 +90,22 @@ pub enum OnError {
     Log,
 }
 
+/// How reports and statistics are written.
+///
+/// ```
+/// use guarder::{LogFormat, Options};
+///
+/// const OPTIONS: Options = Options::new().log_format(LogFormat::Json);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LogFormat {
+    /// Several lines, for a person.
+    Text,
+    /// One line of JSON each.
+    Json,
+}
+
 /// Who serves the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Allocator {
@@ -127,12 +143,21 @@ impl Ratio {
     }
 }
 
+/// What `log_path` names.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Destination<'a> {
+    Stderr,
+    Syslog,
+    File(&'a CStr),
+}
+
 /// A path held inline, since there is no heap to put it on yet. Empty means stderr.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LogPath([u8; 256]);
 
 impl LogPath {
     pub(super) const STDERR: Self = Self([0; _]);
+    pub(super) const SYSLOG: Self = Self::new(b"syslog").unwrap();
 
     /// `None` if the path leaves no room for a NUL, or holds one.
     pub(super) const fn new(path: &[u8]) -> Option<Self> {
@@ -144,14 +169,30 @@ impl LogPath {
         Some(inline)
     }
 
-    pub(super) fn get(&self) -> Option<&CStr> {
-        let path = CStr::from_bytes_until_nul(&self.0).ok()?;
-        (!path.is_empty()).then_some(path)
+    pub(crate) fn destination(&self) -> Destination<'_> {
+        let path = CStr::from_bytes_until_nul(&self.0).unwrap_or_default();
+        match path.to_bytes() {
+            b"" => Destination::Stderr,
+            b"syslog" => Destination::Syslog,
+            _ => Destination::File(path),
+        }
+    }
+
+    pub(crate) fn is_relative(&self) -> bool {
+        matches!(self.destination(), Destination::File(_)) && self.0[0] != b'/'
+    }
+
+    /// This relative path as seen from `folder`, if the result fits.
+    pub(crate) fn within(&self, folder: &[u8]) -> Option<Self> {
+        let mut whole = Self::STDERR;
+        let mut bytes = folder.iter().chain(b"/").chain(&self.0);
+        (whole.0.iter_mut().zip(&mut bytes)).for_each(|(to, &byte)| *to = byte);
+        whole.0.ends_with(&[0]).then_some(whole)
     }
 }
 
 impl fmt::Debug for LogPath {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.get().fmt(out)
+        self.destination().fmt(out)
     }
 }

@@ -130,5 +130,6 @@ pub(super) fn sites(text: &[u8]) -> Option<Sites> {
 }
 
 pub(super) fn log_path(text: &[u8]) -> Option<LogPath> {
-    choice(text, &[("stderr", LogPath::STDERR)]).or_else(|| LogPath::new(text))
+    let words = [("stderr", LogPath::STDERR), ("syslog", LogPath::SYSLOG)];
+    choice(text, &words).or_else(|| LogPath::new(text))
 }

@@ -43,6 +43,8 @@ enum Service {
     HandedBack = 3,
 }
 
+const _: () = assert!(size_of::<Record>() == 2048, "the command reads this layout");
+
 #[used]
 static RECORD: Record = Record {
     magic: *b"\xf0guarder status\x9d",

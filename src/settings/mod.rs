@@ -7,7 +7,7 @@ mod config;
 mod origin;
 mod parse;
 mod shown;
-mod table;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod types;

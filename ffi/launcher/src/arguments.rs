@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line. `guarder PROGRAM` takes any word for a program, so other commands are flags.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -12,59 +12,165 @@ Runs PROGRAM, and the programs it starts, on the guarder hardened allocator.
   --stats           print heap statistics at exit
   --checked-copies  also check memcpy, memmove and memset against block sizes
   -h, --help        print this text
-  -V, --version     print the version";
+  -V, --version     print the version
 
-pub enum Request {
+Other commands:
+  guarder --status [--format text|json|prometheus] [PID]...
+      say whether processes are protected, with their options and faults
+  guarder --summarize [--format text|json] FILE...
+      group JSON reports by bug; a FILE of - is standard input
+  guarder --check-config [--for PROGRAM] [FILE]
+      name the mistakes in /etc/guarder.conf, or show a program's options
+  guarder --compare [--runs N] [FLAG]... PROGRAM [ARGUMENT]...
+      measure PROGRAM's time and memory on glibc and on each preset";
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Command {
+    #[default]
+    Launch,
     Help,
     Version,
-    Launch(Launch),
+    Status,
+    Summarize,
+    CheckConfig,
+    Compare,
+}
+
+const COMMANDS: &[(&str, Command)] = &[
+    ("--status", Command::Status),
+    ("--summarize", Command::Summarize),
+    ("--check-config", Command::CheckConfig),
+    ("--compare", Command::Compare),
+];
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+    Prometheus,
 }
 
 #[derive(Default)]
-pub struct Launch {
+pub struct Request {
+    pub command: Command,
+    /// What is not a flag: a program and its arguments, files, or process IDs.
+    pub operands: Vec<OsString>,
     /// Pieces of `GUARDER_OPTIONS`. The library judges them.
     pub settings: Vec<OsString>,
     pub checked_copies: bool,
-    /// The program and its arguments; never empty.
-    pub command: Vec<OsString>,
+    pub format: Format,
+    pub for_program: Option<OsString>,
+    pub runs: Option<usize>,
 }
 
-pub fn parse(words: impl Iterator<Item = OsString>) -> Result<Request, String> {
-    let mut words = words.peekable();
-    let mut launch = Launch::default();
-    while let Some(word) = words.next_if(|word| word.as_bytes().starts_with(b"-")) {
-        let mut value = |prefix: &str, attached: &[u8]| {
-            let value = match attached {
-                [] => words.next().unwrap_or_default().into_vec(),
-                _ => attached.strip_prefix(b"=").unwrap_or(attached).into(),
-            };
-            if value.is_empty() {
-                return Err(misuse(&word, "needs a value"));
-            }
-            Ok(OsString::from_vec([prefix.as_bytes(), &value].concat()))
-        };
-        match word.as_bytes() {
-            b"--" => break,
-            b"-h" | b"--help" => return Ok(Request::Help),
-            b"-V" | b"--version" => return Ok(Request::Version),
-            b"--stats" => launch.settings.push("stats=on".into()),
-            b"--checked-copies" => launch.checked_copies = true,
-            [b'-', b'o', attached @ ..] => launch.settings.push(value("", attached)?),
-            flag => match flag.strip_prefix(b"--preset") {
-                Some(attached @ ([] | [b'=', ..])) => {
-                    launch.settings.push(value("preset=", attached)?)
-                }
-                _ => return Err(misuse(&word, "is not a flag")),
-            },
+impl Command {
+    /// Whether the operands are a program and its arguments, at which our flags end.
+    fn runs_a_program(self) -> bool {
+        matches!(self, Self::Launch | Self::Compare)
+    }
+
+    fn takes(self, flag: &str) -> bool {
+        match flag {
+            "--format" => matches!(self, Self::Status | Self::Summarize),
+            "--for" => self == Self::CheckConfig,
+            "--runs" => self == Self::Compare,
+            "--stats" => self == Self::Launch,
+            "--preset" | "-o" | "--checked-copies" => self.runs_a_program(),
+            _ => COMMANDS.contains(&(flag, self)),
         }
     }
-    launch.command = words.collect();
-    if launch.command.is_empty() {
-        return Err(format!("no program to run\n{USAGE}"));
-    }
-    Ok(Request::Launch(launch))
 }
 
-fn misuse(flag: &OsStr, what: &str) -> String {
-    format!("{} {what}; see guarder --help", flag.display())
+pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request, String> {
+    let (mut request, mut flags) = (Request::default(), Vec::new());
+    while let Some(word) = words.next() {
+        if word == "--" {
+            break;
+        }
+        if word == "-" || !word.as_bytes().starts_with(b"-") {
+            request.operands.push(word);
+            if request.command.runs_a_program() {
+                break;
+            }
+            continue;
+        }
+        let (flag, attached) = split(&word);
+        let value = || {
+            let value = attached.map(OsString::from).or_else(|| words.next());
+            (value.filter(|it| !it.is_empty())).ok_or_else(|| misuse(&flag, "needs a value"))
+        };
+        request.add(&flag, attached.is_some(), value)?;
+        if matches!(request.command, Command::Help | Command::Version) {
+            return Ok(request);
+        }
+        flags.push(flag);
+    }
+    request.operands.extend(words);
+    if let Some(flag) = flags.iter().find(|flag| !request.command.takes(flag)) {
+        return Err(misuse(flag, "does not go with this command"));
+    }
+    if request.command.runs_a_program() && request.operands.is_empty() {
+        return Err(format!("no program to run\n{USAGE}"));
+    }
+    Ok(request)
+}
+
+impl Request {
+    fn add(
+        &mut self,
+        flag: &str,
+        has_attached_value: bool,
+        value: impl FnOnce() -> Result<OsString, String>,
+    ) -> Result<(), String> {
+        match flag {
+            "-o" => self.settings.push(value()?),
+            "--preset" => {
+                let setting = [b"preset=", value()?.as_bytes()].concat();
+                self.settings.push(OsString::from_vec(setting));
+            }
+            "--for" => self.for_program = Some(value()?),
+            "--runs" => match value()?.to_str().and_then(|it| it.parse().ok()) {
+                runs @ Some(1..=10_000) => self.runs = runs,
+                _ => return Err(misuse(flag, "needs a number from 1 to 10000")),
+            },
+            "--format" => {
+                self.format = match value()?.as_bytes() {
+                    b"text" => Format::Text,
+                    b"json" => Format::Json,
+                    b"prometheus" => Format::Prometheus,
+                    _ => return Err(misuse(flag, "needs text, json or prometheus")),
+                }
+            }
+            _ if has_attached_value => return Err(misuse(flag, "is not a flag with a value")),
+            "-h" | "--help" => self.command = Command::Help,
+            "-V" | "--version" => self.command = Command::Version,
+            "--stats" => self.settings.push("stats=on".into()),
+            "--checked-copies" => self.checked_copies = true,
+            _ => match COMMANDS.iter().find(|(name, _)| *name == flag) {
+                Some(&(_, command)) => self.command = command,
+                None => return Err(misuse(flag, "is not a flag")),
+            },
+        }
+        Ok(())
+    }
+}
+
+/// Splits `--flag=VALUE`, `-oVALUE` and `-o=VALUE`.
+fn split(word: &OsStr) -> (String, Option<&OsStr>) {
+    let bytes = word.as_bytes();
+    let (flag, value) = match (bytes, bytes.iter().position(|&byte| byte == b'=')) {
+        ([b'-', b'o', b'=', value @ ..], _) => (&bytes[..2], Some(value)),
+        ([b'-', b'o', _, ..], _) => (&bytes[..2], Some(&bytes[2..])),
+        (_, Some(at)) => (&bytes[..at], Some(&bytes[at + 1..])),
+        (_, None) => (bytes, None),
+    };
+    (
+        String::from_utf8_lossy(flag).into(),
+        value.map(OsStr::from_bytes),
+    )
+}
+
+fn misuse(flag: &str, what: &str) -> String {
+    format!("{flag} {what}; see guarder --help")
 }

@@ -1,76 +1,55 @@
-//! `guarder PROGRAM`: sets two variables and becomes the program, so that its process id, exit
-//! status and signals need no passing on.
+//! The `guarder` command: runs a program on the allocator, and looks after those that do.
 
 // Rust's own `main` would ignore SIGPIPE and open closed standard streams, and the program would
 // inherit both.
 #![no_main]
 
 mod arguments;
+mod check_config;
+mod compare;
+mod launch;
+mod output;
 mod preload;
 mod program;
+// The library's own parser, so that the two cannot disagree.
+#[allow(dead_code, unused_imports)]
+#[path = "../../../src/settings/mod.rs"]
+mod settings;
+mod status;
+mod summarize;
 mod sys;
 
-use std::ffi::{OsString, c_int};
-use std::io::{self, Write};
-use std::{env, fmt};
+use std::env;
+use std::ffi::c_int;
 
-use arguments::{Launch, Request, USAGE};
-use sys::Variable;
+use arguments::{Command, USAGE};
+use output::{complain, print};
 
-// The statuses of `env` and the shells, which programs seldom use themselves.
+/// An exit status, or why the command could not do its work.
+type Outcome = Result<c_int, String>;
+
+/// The status of `env` for the same case, which programs seldom use themselves.
 const OWN_FAILURE: c_int = 125;
-const CANNOT_RUN: c_int = 126;
-const NOT_FOUND: c_int = 127;
 
 // SAFETY: under `no_main` nothing else defines this symbol.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
-    let outcome = arguments::parse(env::args_os().skip(1)).and_then(|request| match request {
-        Request::Help => print(USAGE),
-        Request::Version => print(concat!("guarder ", env!("CARGO_PKG_VERSION"))),
-        Request::Launch(launch) => run(launch),
-    });
-    outcome.unwrap_or_else(|message| {
+    run().unwrap_or_else(|message| {
         complain(message);
         OWN_FAILURE
     })
 }
 
-/// Returns only if the program could not be started.
-fn run(launch: Launch) -> Result<c_int, String> {
-    let mut variables = preload::variables(launch.checked_copies)?;
-    variables.extend(options(launch.settings));
-    let name = launch.command[0].display();
-    if let Some(reason) = program::why_unprotected(&launch.command[0]) {
-        complain(format_args!(
-            "warning: {name} may run unprotected: {reason}"
-        ));
+fn run() -> Outcome {
+    let request = arguments::parse(env::args_os().skip(1))?;
+    match request.command {
+        Command::Launch => launch::run(&request),
+        Command::Help => print(USAGE).map(|()| 0),
+        Command::Version => print(concat!("guarder ", env!("CARGO_PKG_VERSION"))).map(|()| 0),
+        Command::Status => status::run(&request),
+        Command::Summarize => summarize::run(&request),
+        Command::CheckConfig => check_config::run(&request),
+        Command::Compare => compare::run(&request),
     }
-    let error = sys::exec(&launch.command, &variables);
-    complain(format_args!("cannot run {name}: {error}"));
-    Ok(match error.kind() {
-        io::ErrorKind::NotFound => NOT_FOUND,
-        _ => CANNOT_RUN,
-    })
-}
-
-/// `GUARDER_OPTIONS` with `settings` last, where they win.
-fn options(mut settings: Vec<OsString>) -> Option<Variable> {
-    const NAME: &str = "GUARDER_OPTIONS";
-    if settings.is_empty() {
-        return None;
-    }
-    settings.splice(..0, env::var_os(NAME));
-    Some((NAME, settings.join(",".as_ref())))
-}
-
-fn print(text: &str) -> Result<c_int, String> {
-    let written = writeln!(io::stdout(), "{text}");
-    written.map(|()| 0).map_err(|error| error.to_string())
-}
-
-fn complain(message: impl fmt::Display) {
-    // A stderr that cannot be written is no reason to stop the program.
-    _ = writeln!(io::stderr(), "guarder: {message}");
 }

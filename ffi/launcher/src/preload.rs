@@ -13,13 +13,9 @@ const CHECKED: &[&str] = &["libguarder-checked.so"];
 /// The variables that load guarder ahead of whatever is preloaded already.
 pub fn variables(checked_copies: bool) -> Result<Vec<Variable>, String> {
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
-    let entries = inherited.as_bytes().split(|byte| b": ".contains(byte));
-    let mut entries: Vec<_> = entries.map(OsStr::from_bytes).collect();
-
     // Two copies must not be loaded, and an inherited one must not lose its checks.
-    let checked = checked_copies || entries.iter().any(|entry| is_named(entry, CHECKED));
-    entries
-        .retain(|entry| !entry.is_empty() && !is_named(entry, PLAIN) && !is_named(entry, CHECKED));
+    let checked = checked_copies || entries(&inherited).any(|entry| is_named(entry, CHECKED));
+    let mut entries = others(&inherited);
 
     let (folder, name) = find(if checked { CHECKED } else { PLAIN })?;
     let path = folder.join(name);
@@ -40,6 +36,22 @@ pub fn variables(checked_copies: bool) -> Result<Vec<Variable>, String> {
     }
     variables.push(("LD_PRELOAD", entries.join(":".as_ref())));
     Ok(variables)
+}
+
+/// The variable that loads whatever is preloaded already, except guarder.
+pub fn without_guarder() -> Variable {
+    let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
+    ("LD_PRELOAD", others(&inherited).join(":".as_ref()))
+}
+
+fn entries(list: &OsStr) -> impl Iterator<Item = &OsStr> {
+    let entries = list.as_bytes().split(|byte| b": ".contains(byte));
+    entries.filter(|it| !it.is_empty()).map(OsStr::from_bytes)
+}
+
+fn others(list: &OsStr) -> Vec<&OsStr> {
+    let is_other = |entry: &&OsStr| !is_named(entry, PLAIN) && !is_named(entry, CHECKED);
+    entries(list).filter(is_other).collect()
 }
 
 fn is_named(entry: &OsStr, names: &[&str]) -> bool {

@@ -20,18 +20,23 @@ const HEAD_BYTES: u64 = 256;
 
 /// `None` also if the program cannot be examined.
 pub fn why_unprotected(program: &OsStr) -> Option<String> {
-    let mut path = locate(program)?;
+    let path = executable(locate(program)?);
+    Some(format!("{} {}", path.display(), obstacle(&path)?))
+}
+
+/// The program itself, or for a script its interpreter.
+pub fn executable(mut path: PathBuf) -> PathBuf {
     for _ in 0..NESTED_SCRIPTS {
         match interpreter(&path) {
             Some(next) => path = next,
             None => break,
         }
     }
-    Some(format!("{} {}", path.display(), obstacle(&path)?))
+    path
 }
 
 /// Searches as `execvp` does.
-fn locate(program: &OsStr) -> Option<PathBuf> {
+pub fn locate(program: &OsStr) -> Option<PathBuf> {
     if program.as_bytes().contains(&b'/') {
         return Some(program.into());
     }

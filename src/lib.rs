@@ -92,7 +92,7 @@ cfg_if! {
     }
 }
 
-pub use settings::{Metadata, OnError, Options, Quarantine, Sites};
+pub use settings::{LogFormat, Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

@@ -2,9 +2,9 @@
 
 mod support;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use support::{Scenario, command, root, scratch};
 

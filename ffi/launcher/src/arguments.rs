@@ -19,6 +19,8 @@ Other commands:
       say whether processes are protected, with their options and faults
   guarder --summarize [--format text|json] FILE...
       group JSON reports by bug; a FILE of - is standard input
+  guarder --symbolize [FILE]
+      give the frames of text or JSON reports their files and lines
   guarder --check-config [--for PROGRAM] [FILE]
       name the mistakes in /etc/guarder.conf, or show a program's options
   guarder --compare [--runs N] [FLAG]... PROGRAM [ARGUMENT]...
@@ -32,6 +34,7 @@ pub enum Command {
     Version,
     Status,
     Summarize,
+    Symbolize,
     CheckConfig,
     Compare,
 }
@@ -39,6 +42,7 @@ pub enum Command {
 const COMMANDS: &[(&str, Command)] = &[
     ("--status", Command::Status),
     ("--summarize", Command::Summarize),
+    ("--symbolize", Command::Symbolize),
     ("--check-config", Command::CheckConfig),
     ("--compare", Command::Compare),
 ];

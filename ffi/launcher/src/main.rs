@@ -17,6 +17,7 @@ mod program;
 mod settings;
 mod status;
 mod summarize;
+mod symbolize;
 mod sys;
 
 use std::env;
@@ -49,6 +50,7 @@ fn run() -> Outcome {
         Command::Version => print(concat!("guarder ", env!("CARGO_PKG_VERSION"))).map(|()| 0),
         Command::Status => status::run(&request),
         Command::Summarize => summarize::run(&request),
+        Command::Symbolize => symbolize::run(&request),
         Command::CheckConfig => check_config::run(&request),
         Command::Compare => compare::run(&request),
     }

@@ -5,22 +5,14 @@ mod support;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
-use support::{SIGABRT, Scenario, cargo, command, library, program, scratch};
+use support::fleet::{LAUNCHER, guarder};
+use support::{SIGABRT, Scenario, command, library, program, scratch};
 
 const SHOW: &str = r#"echo "$LD_PRELOAD|$GUARDER_OPTIONS|$*""#;
 
-static LAUNCHER: LazyLock<PathBuf> = LazyLock::new(|| {
-    cargo(&["--package=guarder-ffi", "--package=guarder-launcher"]).join("guarder")
-});
-
 fn launch(launcher: &Path, words: &[&str]) -> Scenario {
     (words.iter()).fold(command(launcher).without_preload(), Scenario::arg)
-}
-
-fn guarder(words: &[&str]) -> Scenario {
-    launch(&LAUNCHER, words)
 }
 
 /// A new folder holding copies of `files`, each under the path paired with it.

@@ -16,6 +16,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod build;
+pub mod fleet;
 mod run;
 
 pub use build::{

@@ -1,0 +1,91 @@
+// What daemons do before they meet a bug. With DAEMON_WAITS set, a case then says "ready" and waits for its input to end.
+#include "scenario.h"
+#include <fcntl.h>
+#include <sys/prctl.h>
+
+#ifdef OWN_MALLOC
+static char arena[1 << 20] __attribute__((aligned(16))), *unused = arena;
+void *malloc(size_t size) { return (unused += (size + 15) & ~15) - ((size + 15) & ~15); }
+void *calloc(size_t count, size_t size) { return malloc(count * size); }
+void *realloc(void *old, size_t size) { return old ? memmove(malloc(size), old, size) : malloc(size); }
+void free(void *block) {}
+#endif
+
+static void wait_if_asked(void) {
+    char text[32];
+    if (!getenv("DAEMON_WAITS")) return;
+    write(1, text, sprintf(text, "ready %d\n", getpid()));
+    while (read(0, text, 1) > 0) {}
+}
+
+__attribute__((noinline)) static void frees_twice(void) {
+    void *volatile block = malloc(48);
+    free(block), free(block);
+    wait_if_asked();
+}
+
+__attribute__((noinline)) static void frees_twice_elsewhere(void) {
+    void *volatile block = malloc(48);
+    free(block), free(block), getpid();
+}
+
+static void idles(void) { wait_if_asked(); }
+
+static void *idle_thread(void *unused) { sleep(1), wait_if_asked(), exit(0); }
+static void loses_its_first_thread(void) { start_thread(idle_thread, NULL), pthread_exit(NULL); }
+
+static void overflows_and_frees(void) {
+    size_t size = number_argument(0);
+    char *volatile block = malloc(size);
+    block[size] ^= 1;
+    free(block);
+}
+
+// Other calls come upon the damage: those of `churn`, or of this function.
+static void overflows_and_keeps(void) {
+    char *volatile block = malloc(48);
+    block[48] ^= 1;
+    if (number_argument(0)) churn((void *)1000000);
+    for (int i = 0; i < 10000000; i++) free(malloc(48));
+}
+
+static void takes_an_odd_name(void) { prctl(PR_SET_NAME, "a\"\\\n\xff\x1b"), frees_twice(); }
+
+// Takes the steps that its arguments name, and then fails.
+static void settles(void) {
+    free(malloc(1));
+    for (char **step = arguments + 2; *step; step++) {
+        if (!strcmp(*step, "user")) EXPECT(!setgid(65534) && !setuid(65534));
+        else if (!strcmp(*step, "folder")) EXPECT(!chdir("/"));
+        else if (!strcmp(*step, "root")) EXPECT(!chroot("jail") && !chdir("/"));
+        else if (!strcmp(*step, "rotate")) EXPECT(!rename("heap.log", "heap.log.1"));
+        else if (!strcmp(*step, "silence")) dup2(open("/dev/null", O_WRONLY), 2);
+        else if (!strcmp(*step, "close")) for (int file = 2; file < 1024; file++) close(file);
+        else if (!strcmp(*step, "reuse")) for (int file = open("data", O_WRONLY | O_CREAT, 0600), i = 9; i < 1000; i++) dup2(file, i);
+        else EXPECT(!"a known step");
+    }
+    frees_twice();
+}
+
+static void floods_and_forks(void) {
+    for (volatile int i = 0; i < 10; i++) free(arguments);
+    pid_t child = fork();
+    if (!child) wait_if_asked(), exit(0);
+    expect_success(child);
+}
+
+// Arguments: an offset in the status record, the byte to put there, and how many times.
+static void damages_its_record(void) {
+    char line[512], *start, *end, *record = NULL;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    while (!record && fgets(line, sizeof line, maps))
+        if (strstr(line, "rw-p") && strstr(line, "libguarder") && sscanf(line, "%p-%p", &start, &end))
+            record = memmem(start, end - start, "guarder status", 14);
+    EXPECT(record);
+    memset(record - 1 + number_argument(0), number_argument(1), number_argument(2));
+    wait_if_asked();
+}
+
+CASES(CASE(frees_twice), CASE(frees_twice_elsewhere), CASE(idles), CASE(loses_its_first_thread),
+      CASE(overflows_and_frees), CASE(overflows_and_keeps), CASE(takes_an_odd_name), CASE(settles),
+      CASE(floods_and_forks), CASE(damages_its_record))

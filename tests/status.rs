@@ -1,0 +1,277 @@
+//! `guarder --status`.
+
+mod support;
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+use support::fleet::{
+    LAUNCHER, folder, guarder, has_shape_of, is_privileged, json, oddly_named, stored,
+};
+use support::{Outcome, dependent, installed, library, program};
+
+/// A process that waits until this is dropped.
+struct Running {
+    child: Child,
+    pid: String,
+}
+
+impl Running {
+    fn start(command: &mut Command, options: &str) -> Self {
+        command
+            .env("GUARDER_OPTIONS", options)
+            .env("DAEMON_WAITS", "1")
+            .env_remove("LD_LIBRARY_PATH");
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let (mut child, mut line) = (command.spawn().unwrap(), String::new());
+        BufReader::new(child.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
+        let pid = line.strip_prefix("ready ").unwrap().trim().into();
+        Self { child, pid }
+    }
+
+    fn preloaded(executable: &Path, words: &str, options: &str) -> Self {
+        let mut command = Command::new(executable);
+        Self::start(
+            command.args(words.split(' ')).env("LD_PRELOAD", library()),
+            options,
+        )
+    }
+
+    fn daemon(words: &str, options: &str) -> Self {
+        Self::preloaded(&program("daemon.c").build(), words, options)
+    }
+
+    fn status_as(&self, format: &str) -> Outcome {
+        guarder(&["--status", &self.pid, "--format", format]).output()
+    }
+
+    #[track_caller]
+    fn expect(&self, protected: bool, detail: &str) -> Value {
+        let outcome = self.status_as("json");
+        let status = json(&outcome.stdout)["processes"][0].take();
+        assert_eq!(status["protected"], protected, "{outcome}");
+        assert!(
+            status["detail"].as_str().unwrap().contains(detail),
+            "{outcome}"
+        );
+        assert_eq!(outcome.status.code(), Some((!protected).into()));
+        status
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.child.wait().unwrap();
+    }
+}
+
+#[track_caller]
+fn assert_option(status: &Value, name: &str, value: &str, origin: &str) {
+    let expected = json!({"name": name, "value": value, "origin": origin});
+    assert!(
+        status["options"].as_array().unwrap().contains(&expected),
+        "{status}"
+    );
+}
+
+#[test]
+fn preloaded_linked_and_static_programs_are_protected() {
+    Running::daemon("idles", "").expect(true, "serves malloc");
+    Running::daemon("loses_its_first_thread", "").expect(true, "serves malloc");
+    let archive = library().with_extension("a");
+    let archive = archive.to_str().unwrap();
+    for built in [
+        program("daemon.c").linked(),
+        program("daemon.c").flags(&[archive, "-s"]),
+        program("daemon.c").flags(&[archive, "-static", "-s"]),
+    ] {
+        Running::start(Command::new(built.build()).arg("idles"), "").expect(true, "serves malloc");
+    }
+}
+
+#[test]
+fn a_rust_program_is_protected_unless_it_is_handed_back() {
+    let built = dependent("rust_daemon", "bin", &[]);
+    let status = Running::start(&mut Command::new(&built), "").expect(true, "Rust code");
+    assert_option(&status, "entropy", "11", "code");
+    Running::preloaded(&built, "", "").expect(true, "serves malloc");
+    Running::start(&mut Command::new(&built), "allocator=system").expect(false, "allocator=system");
+}
+
+#[test]
+fn a_loaded_library_is_not_enough() {
+    Running::daemon("idles", "allocator=system").expect(false, "allocator=system");
+    let own = program("daemon.c").flags(&["-DOWN_MALLOC"]).build();
+    Running::preloaded(&own, "idles", "").expect(false, "another allocator");
+    let plain = program("daemon.c").build();
+    Running::start(Command::new(plain).arg("idles"), "").expect(false, "not loaded");
+}
+
+#[test]
+fn options_memory_and_faults_are_shown() {
+    let running = Running::daemon("frees_twice", "on_error=log,preset=strict,wipe=on");
+    let status = running.expect(true, "");
+    assert_eq!(status["guarder_version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(status["faults"], json!({"double free": 1}));
+    assert_eq!(status["lost_reports"], 0);
+    assert!(status["resident_bytes"].as_u64().unwrap() > 100_000);
+    assert_option(&status, "preset", "strict", "environment");
+    assert_option(&status, "guard_ratio", "20%", "environment");
+    assert_option(&status, "wipe", "on", "environment");
+    assert_option(&status, "canary", "on", "default");
+    let whole = json(&running.status_as("json").stdout);
+    assert!(
+        has_shape_of(&whole, &json(&stored("status-1.json"))),
+        "{whole}"
+    );
+
+    let text = running.status_as("text").stdout;
+    assert!(
+        text.contains("double free: 1") && !text.contains("0x"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_child_has_none_of_its_parents_faults() {
+    let running = Running::daemon("floods_and_forks", "on_error=log");
+    assert_eq!(running.expect(true, "")["faults"], json!({}));
+    let parent = guarder(&["--status", &running.child.id().to_string()]).succeeds();
+    assert!(parent.stdout.contains("invalid free: 10"), "{parent}");
+}
+
+#[test]
+fn a_report_with_nowhere_to_go_is_counted() {
+    if is_privileged() {
+        let home = folder("nowhere");
+        std::fs::create_dir(home.join("jail")).unwrap();
+        let mut command = Command::new(program("daemon.c").linked().build());
+        command
+            .args(["settles", "root", "user", "close"])
+            .current_dir(home);
+        let status = Running::start(&mut command, "on_error=log").expect(true, "");
+        assert_eq!(status["faults"], json!({"double free": 1}));
+        assert_eq!(status["lost_reports"], 1);
+    }
+}
+
+#[test]
+fn each_failure_names_its_cause() {
+    let expect = |outcome: Outcome, status, message| {
+        assert!(
+            outcome.status.code() == Some(status) && outcome.stderr.contains(message),
+            "{outcome}"
+        );
+    };
+    expect(
+        guarder(&["--status", "99999999"]).output(),
+        1,
+        "no such process",
+    );
+    expect(
+        guarder(&["--status", "nginx"]).output(),
+        125,
+        "is not a process ID",
+    );
+    expect(
+        guarder(&["--status", "--runs=2"]).output(),
+        125,
+        "--runs does not go with",
+    );
+    for (damage, message) in [
+        ("16 7 1", "has version 7"),
+        ("20 255 4", "is damaged"),
+        ("576 10 1472", "is damaged"),
+    ] {
+        let running = Running::daemon(&format!("damages_its_record {damage}"), "");
+        expect(running.status_as("text"), 1, message);
+    }
+    if is_privileged() {
+        let running = Running::daemon("idles", "");
+        let powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
+        expect(
+            guarder(&["--status", &running.pid])
+                .under(&powerless)
+                .output(),
+            1,
+            "permission denied",
+        );
+    }
+}
+
+#[test]
+fn a_process_that_exits_meanwhile_is_never_called_unprotected() {
+    for _ in 0..100 {
+        let mut running = Running::daemon("idles", "");
+        let mut status = Command::new(&*LAUNCHER);
+        status.args(["--status", "--format=json", &running.pid]);
+        let status = status
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        drop(running.child.stdin.take());
+        let answer = json(str::from_utf8(&status.wait_with_output().unwrap().stdout).unwrap());
+        let has_exited = answer["errors"][0]["error"]
+            .as_str()
+            .is_some_and(|it| it.contains("has exited"));
+        assert!(
+            has_exited || answer["processes"][0]["protected"] == true,
+            "{answer}"
+        );
+    }
+}
+
+#[test]
+fn odd_names_and_a_scrambled_record_stay_text() {
+    let home = folder("odd-status");
+    let odd = oddly_named(&program("daemon.c").build(), &home);
+    let running = Running::preloaded(&odd, "damages_its_record 24 27 552", "");
+    let program = running.expect(true, "")["program"].take();
+    assert!(
+        program
+            .as_str()
+            .unwrap()
+            .ends_with("\nguarder: \u{fffd}\x1b[m")
+    );
+    for format in ["text", "prometheus"] {
+        let text = running.status_as(format).stdout;
+        assert!(
+            text.contains("?guarder: ") && !text.contains('\x1b'),
+            "{text}"
+        );
+    }
+    if installed("promtool") {
+        let metrics = home.join("metrics");
+        std::fs::write(&metrics, running.status_as("prometheus").stdout).unwrap();
+        let mut check = Command::new("promtool");
+        check
+            .args(["check", "metrics"])
+            .stdin(std::fs::File::open(metrics).unwrap());
+        assert!(check.status().unwrap().success());
+    }
+}
+
+#[test]
+fn with_no_pid_every_process_is_listed() {
+    if is_privileged() {
+        let script = r#""$0" sh -c '"$0" --status; true' "$0"; true"#;
+        let alone = ["unshare", "-mpf", "--mount-proc", "sh", "-c", script];
+        let list = guarder(&[]).under(&alone).succeeds().stdout;
+        let verdicts = list
+            .lines()
+            .map(|line| line.split_whitespace().nth(1).unwrap());
+        assert_eq!(
+            Vec::from_iter(verdicts),
+            ["PROTECTED", "no", "yes"],
+            "{list}"
+        );
+    }
+}

@@ -76,9 +76,9 @@ fn line_of(example: &str, code: &str) -> usize {
 #[track_caller]
 fn assert_blames(outcome: &Outcome, event: &str, example: &str, function: &str, code: &str) {
     let (_, frames) = outcome.stdout.split_once(&format!("  {event} in")).unwrap();
-    let frame = frames
-        .lines()
-        .find(|it| it.contains(&format!("/{example}:")));
+    // Rust puts `__rust_alloc` at the line that declares the global allocator.
+    let mut frames = frames.lines().filter(|it| !it.contains("__rust_alloc"));
+    let frame = frames.find(|it| it.contains(&format!("/{example}:")));
     let frame = frame.unwrap_or_default().trim_end_matches(" (inlined)");
     let place = format!("/{example}:{}", line_of(example, code));
     let is_right = frame.contains(&format!(" {function} at ")) && frame.ends_with(&place);

@@ -7,10 +7,11 @@ use regex_lite::Regex;
 use super::sources::{Frame, Sources, demangle};
 use crate::output::printable;
 
-/// The lead takes in whatever a logger has put before the frame's number.
+/// The lead takes in whatever a logger has put before the frame's number. That may have a `#` of
+/// its own, so an indented number is preferred.
 static FRAME: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?x)
-        ^(?<lead>.*?\#\d+\ )
+        ^(?<lead>(?:.*?\ {4}|.*?)\#\d+\ )
         (?:(?<function>.+?)\+0x[0-9a-f]+\ )?
         \((?<module>.+)\+0x(?<offset>[0-9a-f]+)\)
         (?:\ build\ (?<build>[0-9a-f]+))?\s*$";

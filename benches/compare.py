@@ -23,6 +23,7 @@ from harness.servers import SERVERS, throughput
 from harness.timing import Cost
 
 PATTERNS = ["pair", "churn", "churn2", "build", "handoff", "spawn", "buffers", "grow"]
+SHAPES = ["zeroed", "scratch", "forks", "polled", "trimmed", "evicting"]
 OPTIONS = [
     *(f"entropy={bits}" for bits in (7, 8, 10, 11, 12)),
     *(f"guard_ratio={percent}%" for percent in (2, 5, 20, 50)),
@@ -107,6 +108,12 @@ def patterns(choices: Choices) -> str:
     return Comparison(commands, choices.allocators(), choices).by_workload()
 
 
+def shapes(choices: Choices) -> str:
+    """habits that can be costly: big buffers, fork, mallinfo2, malloc_trim and a limit on address space"""
+    commands = {name: [build.workload("shapes.c"), name] for name in SHAPES}
+    return Comparison(commands, choices.allocators(), choices).by_workload()
+
+
 def large(choices: Choices) -> str:
     """blocks of 5 to 25 MiB, replaced at random and filled"""
     return Comparison({"large": [build.workload("patterns.c"), "large"]}, choices.allocators(), choices).by_workload()
@@ -175,5 +182,5 @@ def modes(choices: Choices) -> str:
 
 
 if __name__ == "__main__":
-    SECTIONS = [programs, patterns, large, servers, latency, scaling, options, modes]
+    SECTIONS = [programs, patterns, shapes, large, servers, latency, scaling, options, modes]
     sys.exit(cli.main(__doc__, SECTIONS, build.ROOT / "docs/performance.md", runs=3, timed=True))

@@ -2,8 +2,8 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdio.h>
 
+#include "named.h"
 #include "sizes.h"
 
 static void replace_at_random(uint64_t seed, size_t live, long rounds) {
@@ -114,17 +114,10 @@ static void large(void) {
 }
 
 int main(int argc, char **argv) {
-    static const struct { const char *name; void (*run)(void); } patterns[] = {
+    static const struct workload patterns[] = {
         {"pair", pair},       {"churn", churn}, {"churn2", churn2},   {"build", build},
         {"handoff", handoff}, {"spawn", spawn}, {"buffers", buffers}, {"grow", grow},
-        {"large", large},
+        {"large", large},     {0},
     };
-    for (size_t i = 0; argc == 2 && i < sizeof patterns / sizeof *patterns; i++)
-        if (!strcmp(argv[1], patterns[i].name)) {
-            patterns[i].run();
-            puts("done");
-            return 0;
-        }
-    fputs("usage: patterns pair|churn|churn2|build|handoff|spawn|buffers|grow|large\n", stderr);
-    return 2;
+    return run_named(patterns, argc, argv);
 }

@@ -58,7 +58,7 @@ pub(super) fn settle(base: &Options) -> Options {
     static DONE: AtomicBool = AtomicBool::new(false);
     let options = settings::get(base);
     let serves_libc = cfg!(feature = "serves-libc") && options.allocator != Allocator::System;
-    if serves_libc && !DONE.swap(true, Relaxed) {
+    if serves_libc && options.redirect_libc && !DONE.swap(true, Relaxed) {
         libc_names::take_over();
     }
     options

@@ -190,6 +190,13 @@ pub(super) static TABLE: &[Entry] = &[
         set: |options, text| value::switch(text).map(|new| options.huge_pages = new),
     },
     Entry {
+        name: "redirect_libc",
+        range: SWITCH,
+        default: "on",
+        help: "Point the malloc family in libc's own symbol table at guarder",
+        set: |options, text| value::switch(text).map(|new| options.redirect_libc = new),
+    },
+    Entry {
         name: "allocator",
         range: "guarder or system",
         default: "guarder",

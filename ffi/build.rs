@@ -1,17 +1,42 @@
 //! Link settings of `libguarder.so`.
 
+use std::env;
+
+fn link_with(option: &str) {
+    println!("cargo::rustc-link-arg-cdylib=-Wl,{option}");
+}
+
+fn wrap(names: &[&str]) {
+    for name in names {
+        link_with(&format!("--wrap={name}"));
+    }
+}
+
+fn target_has(key: &str, value: &str) -> bool {
+    env::var(format!("CARGO_CFG_TARGET_{key}")).is_ok_and(|actual| actual == value)
+}
+
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     // Blocks outlive a `dlclose`.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    link_with("-z,nodelete");
     // The bounds of the entry points' section are no part of the interface.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,start-stop-visibility=hidden");
+    link_with("-z,start-stop-visibility=hidden");
     // Our fork handlers are registered before any other library's.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,initfirst");
+    link_with("-z,initfirst");
+    // One unmarked library turns off a process's shadow stack. Every return of ours, in assembly
+    // too, goes back to its own call.
+    if target_has("ARCH", "x86_64") {
+        link_with("-z,shstk");
+    }
+    if !target_has("ENV", "gnu") {
+        return;
+    }
+    // See `src/threads.rs`.
+    wrap(&["pthread_key_create", "pthread_key_delete"]);
+    wrap(&["pthread_setspecific", "pthread_getcpuclockid"]);
     // See `src/unhooked.rs`. With checked copies, the library is itself the hook.
     if !cfg!(feature = "checked-copies") {
-        for name in ["memcpy", "memmove", "memset", "bcmp", "strlen", "getauxval"] {
-            println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap={name}");
-        }
+        wrap(&["memcpy", "memmove", "memset", "bcmp", "strlen", "getauxval"]);
     }
 }

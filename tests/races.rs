@@ -2,9 +2,6 @@
 
 #![allow(unsafe_code)]
 
-// The lock takes its `Backoff` from here.
-extern crate self as crossbeam_utils;
-
 #[allow(dead_code)]
 #[path = "../src/sys/lock.rs"]
 mod lock;
@@ -19,7 +16,7 @@ use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
 use self::lock::Lock;
-use self::stand_ins::{Backoff, atomic, futex, tls};
+use self::stand_ins::{atomic, futex, loan, tls};
 use self::word::{Family, State, Word, WordCell};
 
 mod sys {
@@ -68,6 +65,8 @@ mod stand_ins {
     pub mod futex {
         use super::atomic::{AtomicU32, Ordering::Relaxed};
 
+        pub const LOOKS_BEFORE_SLEEP: u32 = 1;
+
         pub fn wait(word: &AtomicU32, expected: u32) {
             let (value, queue, sleepers) = word.parts();
             let queue = queue.lock().unwrap();
@@ -81,33 +80,47 @@ mod stand_ins {
             let _queue = queue.lock().unwrap();
             sleepers.notify_one();
         }
+
+        pub fn wake_all(word: &AtomicU32) {
+            let (_, queue, sleepers) = word.parts();
+            let _queue = queue.lock().unwrap();
+            sleepers.notify_all();
+        }
     }
 
     pub mod tls {
-        pub struct Never;
-        pub const FORKING: Never = Never;
+        pub struct Zero;
+        pub const FORKING: Zero = Zero;
+        pub const LOCKS: Zero = Zero;
 
-        impl Never {
+        impl Zero {
             pub fn get(self) -> usize {
                 0
             }
+
+            pub fn set(self, _: usize) {}
         }
     }
 
-    /// Spins once.
-    pub struct Backoff(std::cell::Cell<bool>);
-
-    impl Backoff {
-        pub fn new() -> Self {
-            Self(false.into())
+    /// No `fork` stalls here.
+    pub mod loan {
+        pub fn wait_out(is_frozen: impl Fn() -> bool) {
+            while is_frozen() {
+                loom::thread::yield_now();
+            }
         }
 
-        pub fn snooze(&self) {
-            self.0.set(true);
+        pub fn take_if_stalled(is_frozen: impl Fn() -> bool) -> bool {
+            wait_out(is_frozen);
+            false
         }
 
-        pub fn is_completed(&self) -> bool {
-            self.0.get()
+        pub fn take_for_fork() {
+            unreachable!()
+        }
+
+        pub fn give_back() {
+            unreachable!()
         }
     }
 }

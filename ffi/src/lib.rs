@@ -15,5 +15,7 @@ mod operators;
 mod panic;
 mod reports;
 mod start;
-#[cfg(not(feature = "checked-copies"))]
+#[cfg(target_env = "gnu")]
+mod threads;
+#[cfg(all(target_env = "gnu", not(feature = "checked-copies")))]
 mod unhooked;

@@ -1,5 +1,8 @@
 //! glibc's other names for its entry points. Programs that wrap `malloc` call these.
 
+// musl gives some of these names to an allocator that it keeps for itself.
+#![cfg(target_env = "gnu")]
+
 use core::ffi::c_void;
 
 use super::slow;

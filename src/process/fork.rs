@@ -1,33 +1,41 @@
-//! `fork` among threads.
+//! `fork` among threads, and from signal handlers.
 //!
 //! The forking thread holds every lock, and may still allocate, as other handlers may. A child
 //! abandons the caches of the other threads.
 
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::start::{self, STARTING};
 use super::{log, thread};
+use crate::diagnose;
 use crate::heap::Heap;
-use crate::sys::{Lock, tls};
+use crate::sys::{self, Lock, loan, streams, tls};
 
 /// Used only by the thread that is inside `fork`.
 static CHILD_SEED: Lock<[u8; 32]> = Lock::new([0; 32]);
+/// Tells apart children for which the parent could draw no seed.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-// glibc's recursive lock on its list of streams. `fork` takes it after the handlers have run, and
-// its holder may be waiting for `malloc`, so we take it first.
-#[cfg(feature = "serves-libc")]
-unsafe extern "C" {
-    fn _IO_list_lock();
-    fn _IO_list_unlock();
-    fn _IO_list_resetlock();
-}
+// What a child leaves to its next call, in `tls::RENEWAL`. A signal handler may have forked in the
+// middle of a call, which goes on in the child and must find what it was using unchanged.
+
+/// The thread's own cache.
+const OWN_CACHE: usize = 1;
+/// The shared state too, since the interrupted call holds a lock.
+const EVERYTHING: usize = 2;
+/// Nothing can be done: the child was copied while another thread was changing the heap.
+const IMPOSSIBLE: usize = 4;
 
 pub(super) fn register() {
     // SAFETY: the handlers are unregistered by libc if this library is unloaded.
     unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
 }
 
+/// While this holds, every call must pass through [`notice_child`].
 #[inline(always)]
 pub(super) fn is_forking() -> bool {
-    tls::FORKING.get() != 0
+    tls::FORKING.get() | tls::RENEWAL.get() != 0
 }
 
 /// Differs between parent and child. Unlike `getpid`, it makes no system call.
@@ -39,74 +47,120 @@ fn identity() -> usize {
 }
 
 extern "C" fn prepare() {
+    FORKS.fetch_add(1, Relaxed);
+    // A signal has interrupted the holder of a lock, so take none. If there are other threads, the
+    // child of a signal handler may not allocate anyway.
+    if sys::is_locking() {
+        return tls::UNLOCKED_FORKS.set(tls::UNLOCKED_FORKS.get() + 1);
+    }
     let identity = identity();
-    #[cfg(feature = "serves-libc")]
-    // SAFETY: `in_parent` or `in_child` undoes it.
-    unsafe {
-        _IO_list_lock()
-    };
+    streams::lock();
     STARTING.raw().acquire();
     if let Some(heap) = start::started() {
         freeze(heap);
     }
     thread::disable_fast_path();
     tls::FORKING.set(identity);
+    loan::offer();
+}
+
+/// Whether the `fork` that now ends took no lock.
+fn end_unlocked_fork() -> bool {
+    let count = tls::UNLOCKED_FORKS.get();
+    tls::UNLOCKED_FORKS.set(count.saturating_sub(1));
+    count > 0
 }
 
 /// Keeps other threads out of `heap` until the `fork` is over.
 pub(super) fn freeze(heap: &Heap) {
     let _unlocked = heap.unlock();
     *CHILD_SEED.lock() = heap.draw_seed();
-    heap.locks().for_each(|lock| _ = lock.acquire());
-}
-
-/// Reseeds a child whose other handlers allocate before ours has run.
-#[cold]
-pub(super) fn notice_child(heap: &Heap) {
-    if tls::FORKING.get() != identity() {
-        tls::FORKING.set(identity());
-        reseed(heap);
-    }
-}
-
-fn reseed(heap: &Heap) {
-    let _unlocked = heap.unlock();
-    let mut seed = CHILD_SEED.lock();
-    heap.reseed(*seed, thread::own());
-    *seed = heap.draw_seed();
-    // SAFETY: a child has one thread.
-    unsafe { heap.start_server() };
+    heap.locks().for_each(|lock| lock.acquire());
 }
 
 fn thaw() {
+    let heap = start::started();
+    let _unlocked = heap.map(Heap::unlock);
+    *CHILD_SEED.lock() = [0; 32];
     tls::FORKING.set(0);
-    if let Some(heap) = start::started() {
-        let _unlocked = heap.unlock();
-        *CHILD_SEED.lock() = [0; 32];
-        // SAFETY: the heap was frozen by this thread, in `prepare` or as it started.
-        heap.locks().for_each(|lock| unsafe { lock.release() });
-        thread::enable_fast_path(heap);
-    }
-    // SAFETY: `prepare` acquired it on this thread.
-    unsafe { STARTING.raw().release() };
+    let locks = heap.into_iter().flat_map(Heap::locks);
+    // SAFETY: this thread froze them, in `prepare` or as the heap started, and no loan is out.
+    loan::withdraw(|| (locks.chain([STARTING.raw()])).for_each(|lock| unsafe { lock.release() }));
+    heap.into_iter().for_each(thread::enable_fast_path);
 }
 
 extern "C" fn in_parent() {
-    thaw();
-    #[cfg(feature = "serves-libc")]
-    // SAFETY: `prepare` acquired it on this thread.
-    unsafe {
-        _IO_list_unlock()
-    };
+    if !end_unlocked_fork() {
+        thaw();
+        // SAFETY: `prepare` locked them on this thread.
+        unsafe { streams::unlock() };
+    }
 }
 
 extern "C" fn in_child() {
-    start::started().into_iter().for_each(reseed);
+    if end_unlocked_fork() {
+        if start::started().is_some() {
+            put_off(EVERYTHING);
+        }
+        return;
+    }
+    if loan::is_out() {
+        tls::FORKING.set(0);
+        put_off(IMPOSSIBLE);
+    } else {
+        if let Some(heap) = start::started() {
+            renew_from_parents_seed(heap);
+            put_off(OWN_CACHE);
+        }
+        thaw();
+    }
+    // SAFETY: a child has no other thread.
+    unsafe { streams::reset() };
+}
+
+fn put_off(renewal: usize) {
+    tls::RENEWAL.set(tls::RENEWAL.get() | renewal);
+    thread::disable_fast_path();
+}
+
+/// Renews a child at the start of a call: in another handler that runs before ours, or at its
+/// first call after the `fork`.
+#[cold]
+pub(super) fn notice_child(heap: &Heap) {
+    let (forking, renewal) = (tls::FORKING.get(), tls::RENEWAL.get());
+    let is_early = forking != 0 && forking != identity();
+    if renewal & IMPOSSIBLE != 0 || (is_early && loan::is_out()) {
+        diagnose::stop(format_args!(
+            "this child of a stalled fork was copied while the heap was in use"
+        ));
+    }
+    if is_early {
+        tls::FORKING.set(identity());
+        renew_from_parents_seed(heap);
+    } else if renewal & EVERYTHING != 0 {
+        let mut seed = heap.draw_seed();
+        let number = FORKS.load(Relaxed).to_ne_bytes();
+        (seed.iter_mut().zip(number)).for_each(|(byte, number)| *byte ^= number);
+        renew_shared(heap, seed);
+    } else if renewal == 0 {
+        return;
+    }
+    tls::RENEWAL.set(0);
+    heap.reseed(heap.draw_seed(), thread::own());
+    thread::enable_fast_path(heap);
+}
+
+/// A child may be renewed twice, and must not start from the same seed again.
+fn renew_from_parents_seed(heap: &Heap) {
+    let _unlocked = heap.unlock();
+    let mut seed = CHILD_SEED.lock();
+    renew_shared(heap, *seed);
+    *seed = heap.draw_seed();
+}
+
+fn renew_shared(heap: &Heap, seed: [u8; 32]) {
+    heap.reseed(seed, None);
+    // SAFETY: a child has one thread.
+    unsafe { heap.start_server() };
     drop(log::take_spare_stderr());
-    thaw();
-    #[cfg(feature = "serves-libc")]
-    // SAFETY: a child has no other thread. glibc has reset the lock only if the parent had some.
-    unsafe {
-        _IO_list_resetlock()
-    };
 }

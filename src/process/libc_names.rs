@@ -14,15 +14,16 @@ const NAMES: &[u8] = b"malloc calloc realloc free cfree free_sized free_aligned_
 /// Points libc's names at our functions: all of them or none, and only if the program's `malloc`
 /// is ours anyway.
 pub(super) fn take_over() -> Option<()> {
-    let (mut earlier, libc) = exports::up_to_libc()?;
-    let first = earlier.find(|module| module.defines(b"malloc"));
+    // musl has no deep binding, and calls some of these names for blocks of its own.
+    let libc = exports::up_to_libc().find(|module| module.is_libc && cfg!(target_env = "gnu"))?;
+    let first = exports::up_to_libc().find(|module| module.defines(b"malloc"));
     let ours = first.filter(|module| module.is_own)?;
     let names = || {
         NAMES
             .split(|&byte| byte == b' ')
             .filter(|name| libc.defines(name))
     };
-    let stand_in = |name| libc.function(name).and(ours.function(usual_name(name)));
+    let stand_in = |name| libc.address(name).and(ours.address(usual_name(name)));
     names().all(|name| stand_in(name).is_some()).then_some(())?;
     // SAFETY: each is our function for that name.
     unsafe { libc.redirect(names().filter_map(|name| Some((name, stand_in(name)?)))) }

@@ -1,21 +1,41 @@
-//! Sleeping on a word, and waking its sleeper.
+//! Sleeping on a word, and waking its sleepers.
 
 use core::sync::atomic::AtomicU32;
+use core::time::Duration;
 
-use super::syscall;
+use super::{Errno, syscall};
+
+/// How often to look at a word before a sleep is the cheaper way to wait.
+pub(super) const LOOKS_BEFORE_SLEEP: u32 = 10;
 
 /// Sleeps unless `word` differs from `expected`. May return early.
 pub(super) fn wait(word: &AtomicU32, expected: u32) {
-    call(word, libc::FUTEX_WAIT, expected);
+    _ = call(word, libc::FUTEX_WAIT, expected, None);
+}
+
+/// As [`wait`], for at most `limit`. Returns whether all of that has passed.
+pub(super) fn times_out(word: &AtomicU32, expected: u32, limit: Duration) -> bool {
+    let limit = [limit.as_secs(), limit.subsec_nanos().into()];
+    call(word, libc::FUTEX_WAIT, expected, Some(&limit)) == Err(Errno(libc::ETIMEDOUT))
 }
 
 pub(super) fn wake_one(word: &AtomicU32) {
-    call(word, libc::FUTEX_WAKE, 1);
+    _ = call(word, libc::FUTEX_WAKE, 1, None);
 }
 
-fn call(word: &AtomicU32, operation: i32, value: u32) {
+pub(super) fn wake_all(word: &AtomicU32) {
+    _ = call(word, libc::FUTEX_WAKE, i32::MAX as u32, None);
+}
+
+fn call(
+    word: &AtomicU32,
+    operation: i32,
+    value: u32,
+    limit: Option<&[u64; 2]>,
+) -> Result<usize, Errno> {
     let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as usize;
-    let args = [word.as_ptr() as usize, operation, value as usize];
-    // SAFETY: both operations only read the word, and the timeout is null.
-    let _ = unsafe { syscall(libc::SYS_futex, args) };
+    let limit = limit.map_or(0, |limit| limit.as_ptr() as usize);
+    let args = [word.as_ptr() as usize, operation, value as usize, limit];
+    // SAFETY: both operations only read the word and the limit, which is null or a `timespec`.
+    unsafe { syscall(libc::SYS_futex, args) }
 }

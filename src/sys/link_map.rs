@@ -2,10 +2,11 @@
 
 use core::ffi::{CStr, c_char, c_int};
 use core::iter;
+use core::ptr::NonNull;
 
 use super::weak::weak;
 
-/// The start of glibc's `struct link_map`.
+/// The start of `struct link_map`.
 #[repr(C)]
 pub(super) struct LinkMap {
     pub bias: usize,
@@ -14,7 +15,7 @@ pub(super) struct LinkMap {
     next: *const LinkMap,
 }
 
-/// The start of glibc's `struct r_debug`.
+/// The start of `struct r_debug`.
 #[repr(C)]
 struct LoaderDebug {
     version: c_int,
@@ -24,17 +25,37 @@ struct LoaderDebug {
 impl LinkMap {
     /// The first of the list. Safe to keep: the program is never unloaded.
     pub fn program() -> Option<&'static Self> {
+        #[cfg(target_env = "gnu")]
         let debug = weak!("_r_debug") as *const LoaderDebug;
+        #[cfg(target_env = "musl")]
+        // SAFETY: the symbol is a pointer to the loader's record, if there is one.
+        let debug = *unsafe { (weak!("_dl_debug_addr") as *const *const LoaderDebug).as_ref() }?;
         // SAFETY: the symbol is the loader's record, if there is one.
         unsafe { debug.as_ref()?.first.as_ref() }
     }
 
+    /// The same, unless the program is static: then the list holds only what `dlopen` has added.
+    pub fn linked_program() -> Option<&'static Self> {
+        const DT_NEEDED: usize = 1;
+        Self::program().filter(|program| {
+            // SAFETY: the program is loaded.
+            unsafe { dynamic_entry(program.dynamic_section, DT_NEEDED) }.is_some()
+        })
+    }
+
     pub fn is_libc(&self) -> bool {
         // SAFETY: the loader keeps a module's name, a C string, while the module is loaded.
-        !self.name.is_null()
-            && unsafe { CStr::from_ptr(self.name) }
-                .to_bytes()
-                .ends_with(b"/libc.so.6")
+        let name = (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) });
+        match cfg!(target_env = "musl") {
+            // Its name differs from system to system.
+            true => self.holds(weak!("__libc_start_main")),
+            false => name.is_some_and(|name| name.to_bytes().ends_with(b"/libc.so.6")),
+        }
+    }
+
+    /// A linker puts a library's code before its dynamic section.
+    fn holds(&self, code: usize) -> bool {
+        (self.bias..self.dynamic_section).contains(&code)
     }
 
     /// This module and the later ones, up to the first that `is_last`.
@@ -48,4 +69,16 @@ impl LinkMap {
             false => unsafe { map.next.as_ref() },
         })
     }
+}
+
+/// The first value with that tag.
+///
+/// # Safety
+/// `section` is zero, or the dynamic section of a loaded module.
+pub(super) unsafe fn dynamic_entry(section: usize, wanted: usize) -> Option<usize> {
+    let entries = NonNull::new(section as *mut [usize; 2])?;
+    // SAFETY: the section is a list of tags and values, which ends at a tag of zero.
+    let entries = (0..).map(|index| unsafe { entries.add(index).read() });
+    let mut entries = entries.take_while(|&[tag, _]| tag != 0);
+    entries.find_map(|[tag, value]| (tag == wanted).then_some(value))
 }

@@ -1,48 +1,106 @@
 //! A mutex that needs no allocator, and that a forking thread can hold across `fork`.
 
 use core::cell::UnsafeCell;
+use core::hint::spin_loop;
+use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
-
-use crossbeam_utils::Backoff;
 
 use super::atomic::AtomicU32;
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::{futex, tls};
+use super::{futex, loan, tls};
 
 const OPEN: u32 = 0;
 const HELD: u32 = 1;
 const AWAITED: u32 = 2;
+/// Held for a `fork`. What the lock protects is then reached only by a [`loan`].
+const FROZEN: u32 = 3;
+
+/// Whether this thread holds a lock or is about to. A signal handler asks, before it waits for one.
+pub(crate) fn is_locking() -> bool {
+    tls::LOCKS.get() != 0
+}
+
+#[inline(always)]
+fn count_locks(change: isize) {
+    tls::LOCKS.set(tls::LOCKS.get().wrapping_add_signed(change));
+}
+
+/// How a thread came by a lock.
+#[derive(Clone, Copy)]
+enum Hold {
+    Owned,
+    Borrowed,
+}
 
 /// A lock apart from what it protects.
 #[derive(Default)]
 pub(crate) struct RawLock(AtomicU32);
 
 impl RawLock {
-    /// Returns false if this thread is inside `fork`, and so holds the lock already.
-    #[inline]
-    pub fn acquire(&self) -> bool {
-        self.try_acquire() || self.wait()
+    /// Takes the lock for a `fork`, and for nothing else: it may then be lent.
+    pub fn acquire(&self) {
+        count_locks(1);
+        while !self.try_take() && !self.take_unless_frozen() {
+            loan::wait_out(|| self.is_frozen());
+        }
+        if self.0.swap(FROZEN, Release) == AWAITED {
+            futex::wake_one(&self.0);
+        }
+    }
+
+    /// Undoes [`Self::acquire`]. Leaves alone a lock that was made since.
+    ///
+    /// # Safety
+    /// This thread is the one that forks, and no loan is out.
+    pub unsafe fn release(&self) {
+        if self.is_frozen() {
+            self.0.store(OPEN, Release);
+            count_locks(-1);
+        }
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.0.load(Relaxed) == FROZEN
     }
 
     #[inline]
-    fn try_acquire(&self) -> bool {
-        let swapped = self.0.compare_exchange(OPEN, HELD, Acquire, Relaxed);
-        swapped.is_ok()
+    fn try_take(&self) -> bool {
+        self.change(OPEN, HELD)
+    }
+
+    #[inline]
+    fn change(&self, from: u32, to: u32) -> bool {
+        self.0.compare_exchange(from, to, Acquire, Relaxed).is_ok()
     }
 
     #[cold]
-    fn wait(&self) -> bool {
+    fn wait(&self) -> Hold {
         if tls::FORKING.get() != 0 {
-            return false;
+            loan::take_for_fork();
+            return Hold::Borrowed;
         }
-        let backoff = Backoff::new();
-        while !backoff.is_completed() {
-            backoff.snooze();
-            if self.0.load(Relaxed) == OPEN && self.try_acquire() {
+        while !self.take_unless_frozen() {
+            if loan::take_if_stalled(|| self.is_frozen()) {
+                return Hold::Borrowed;
+            }
+        }
+        Hold::Owned
+    }
+
+    fn take_unless_frozen(&self) -> bool {
+        for look in 0..futex::LOOKS_BEFORE_SLEEP {
+            (0..1_u32 << look).for_each(|_| spin_loop());
+            if self.0.load(Relaxed) == OPEN && self.try_take() {
                 return true;
             }
         }
-        while self.0.swap(AWAITED, Acquire) != OPEN {
+        while !self.change(OPEN, AWAITED) {
+            if self.is_frozen() {
+                // This thread may be the one that was woken on behalf of all.
+                futex::wake_all(&self.0);
+                return false;
+            }
+            self.change(HELD, AWAITED);
             futex::wait(&self.0, AWAITED);
         }
         true
@@ -51,15 +109,6 @@ impl RawLock {
     #[cfg(test)]
     pub fn is_awaited(&self) -> bool {
         self.0.load(Relaxed) == AWAITED
-    }
-
-    /// # Safety
-    /// This thread holds the lock, and no longer uses what it protects.
-    #[inline]
-    pub unsafe fn release(&self) {
-        if self.0.swap(OPEN, Release) == AWAITED {
-            futex::wake_one(&self.0);
-        }
     }
 }
 
@@ -83,9 +132,15 @@ impl<T> Lock<T> {
 
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
+        count_locks(1);
+        let hold = match self.raw.try_take() {
+            true => Hold::Owned,
+            false => self.raw.wait(),
+        };
         Guard {
-            acquired: self.raw.acquire(),
             lock: self,
+            hold,
+            stays_in_its_thread: PhantomData,
         }
     }
 
@@ -96,7 +151,8 @@ impl<T> Lock<T> {
 
 pub(crate) struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    acquired: bool,
+    hold: Hold,
+    stays_in_its_thread: PhantomData<*const ()>,
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -118,9 +174,12 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        if self.acquired {
-            // SAFETY: this guard acquired the lock, and its borrows have ended.
-            unsafe { self.lock.raw.release() }
+        let word = &self.lock.raw.0;
+        match self.hold {
+            Hold::Owned if word.swap(OPEN, Release) == AWAITED => futex::wake_one(word),
+            Hold::Owned => {}
+            Hold::Borrowed => loan::give_back(),
         }
+        count_locks(-1);
     }
 }

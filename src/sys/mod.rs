@@ -8,10 +8,11 @@
 pub(crate) mod companion;
 pub(crate) mod entropy;
 pub(crate) mod environment;
-pub(crate) mod exports;
+pub mod exports;
 pub(crate) mod file;
 mod futex;
 mod link_map;
+pub(crate) mod loan;
 mod lock;
 pub(crate) mod module;
 mod output;
@@ -20,6 +21,7 @@ pub(crate) mod pkey;
 pub(crate) mod shared;
 pub(crate) mod signal;
 mod snapshot;
+pub(crate) mod streams;
 mod syscall;
 pub(crate) mod task;
 pub(crate) mod tls;
@@ -27,7 +29,7 @@ pub(crate) mod unwind;
 mod weak;
 
 pub(crate) use core::sync::atomic;
-pub(crate) use lock::{Guard, Lock, RawLock};
+pub(crate) use lock::{Guard, Lock, RawLock, is_locking};
 pub(crate) use output::Output;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use syscall::{Errno, syscall};
@@ -59,6 +61,7 @@ pub(crate) fn abort_unhandled() -> ! {
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe extern "C" {
+        #[cfg_attr(target_env = "musl", link_name = "mempcpy")]
         fn __mempcpy(to: *mut u8, from: *const u8, len: usize) -> *mut u8;
     }
     // SAFETY: the caller's promise.

@@ -1,8 +1,11 @@
 //! Finds the executable or shared library that an address belongs to.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 use core::{mem, ptr, slice};
 
+use super::exports;
 use super::link_map::LinkMap;
 use super::weak::weak;
 
@@ -166,16 +169,16 @@ struct FoundObject {
 
 type FindObject = unsafe extern "C" fn(usize, *mut FoundObject) -> c_int;
 
-/// `_dl_find_object`, if a loader has it. A static program calls `malloc` while its own copy is
-/// half ready.
+/// `_dl_find_object`, if a shared libc has it. A static program calls `malloc` while its own copy
+/// is half ready.
 fn dl_find_object() -> Option<FindObject> {
-    let function = weak!("_dl_find_object");
-    // SAFETY: `getauxval` only reads the auxiliary vector. The entry is zero too if the loader was
-    // run by name.
-    let may_be_static = unsafe { libc::getauxval(libc::AT_BASE) } == 0;
-    (!may_be_static || Module::own_containing(function).is_none()).then_some(())?;
+    const UNKNOWN: usize = 1;
+    static FUNCTION: AtomicUsize = AtomicUsize::new(UNKNOWN);
+    if FUNCTION.load(Relaxed) == UNKNOWN {
+        FUNCTION.store(exports::find(b"_dl_find_object").unwrap_or(0), Relaxed);
+    }
     // SAFETY: the address is the function's, or null.
-    unsafe { mem::transmute::<usize, Option<FindObject>>(function) }
+    unsafe { mem::transmute::<usize, Option<FindObject>>(FUNCTION.load(Relaxed)) }
 }
 
 #[cfg(test)]

@@ -14,7 +14,17 @@ pub(crate) const FORKING: Word<16> = Word;
 pub(crate) const PARTITION: Word<32> = Word;
 /// The thread's cache while the routine path may use it, else zero.
 pub(crate) const ROUTINE_CACHE: Word<40> = Word;
-const BYTES: usize = 48;
+/// How many locks the thread holds, or is about to.
+pub(crate) const LOCKS: Word<48> = Word;
+/// How many of those are borrowed from a `fork`.
+pub(crate) const BORROWED: Word<56> = Word;
+/// How many calls of `fork` are under way that signal handlers made while `LOCKS` was not zero.
+pub(crate) const UNLOCKED_FORKS: Word<64> = Word;
+/// What a forked child has yet to renew: see `process::fork`.
+pub(crate) const RENEWAL: Word<72> = Word;
+/// Non-zero if the thread's `fork` has locked libc's list of streams.
+pub(crate) const HOLDS_STREAMS: Word<80> = Word;
+const BYTES: usize = 88;
 
 /// Lends its mangled name to the words, so that two versions of this crate do not share them.
 static ANCHOR: u8 = 0;

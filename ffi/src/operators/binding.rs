@@ -10,6 +10,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Form, runtime};
 use crate::malloc::is_ours;
+use crate::malloc::system::arrives_here;
 use crate::raw;
 
 /// The forms without an alignment ignore the second argument.
@@ -26,19 +27,26 @@ pub(super) struct Bound {
     never_called: [*const (); 12],
 }
 
+/// The names of [`Bound`]'s functions, in its order.
+macro_rules! names {
+    () => {
+        "malloc,aligned_alloc,free,\
+        _Znwm,_Znam,_ZnwmSt11align_val_t,_ZnamSt11align_val_t,\
+        _ZdlPv,_ZdaPv,_ZdlPvSt11align_val_t,_ZdaPvSt11align_val_t,\
+        _ZdlPvm,_ZdaPvm,_ZdlPvmSt11align_val_t,_ZdaPvmSt11align_val_t,\
+        _ZnwmRKSt9nothrow_t,_ZnwmSt11align_val_tRKSt9nothrow_t,\
+        _ZnamRKSt9nothrow_t,_ZnamSt11align_val_tRKSt9nothrow_t,\
+        _ZdlPvRKSt9nothrow_t,_ZdlPvSt11align_val_tRKSt9nothrow_t,\
+        _ZdaPvRKSt9nothrow_t,_ZdaPvSt11align_val_tRKSt9nothrow_t"
+    };
+}
+
 global_asm!(
     ".pushsection .data.rel.ro.guarder_bound, \"aw\"",
     ".balign 8",
     ".globl guarder_bound",
     ".hidden guarder_bound",
-    "guarder_bound:",
-    ".quad malloc, aligned_alloc, free",
-    ".quad _Znwm, _Znam, _ZnwmSt11align_val_t, _ZnamSt11align_val_t",
-    ".quad _ZdlPv, _ZdaPv, _ZdlPvSt11align_val_t, _ZdaPvSt11align_val_t",
-    ".quad _ZdlPvm, _ZdaPvm, _ZdlPvmSt11align_val_t, _ZdaPvmSt11align_val_t",
-    ".irp operator, _Znwm, _Znam, _ZdlPv, _ZdaPv",
-    r".quad \operator\()RKSt9nothrow_t, \operator\()St11align_val_tRKSt9nothrow_t",
-    ".endr",
+    concat!("guarder_bound: .quad ", names!()),
     ".popsection",
 );
 
@@ -50,6 +58,11 @@ unsafe extern "C" {
 /// The throwing `new` that the program uses.
 pub(super) fn new(form: Form) -> New {
     BOUND.new[form as usize]
+}
+
+/// Whether that `new` may be the program's own.
+pub(super) fn may_be_replaced(form: Form) -> bool {
+    mode() == Mode::Forwarding && !is_ours(new(form) as *const ())
 }
 
 /// The plain `delete` that the program uses.
@@ -92,7 +105,11 @@ fn choose_mode() -> Mode {
     const COUNT: usize = size_of::<Bound>() / size_of::<usize>();
     // SAFETY: the table holds nothing but pointers.
     let functions = unsafe { &*(&raw const BOUND).cast::<[*const (); COUNT]>() };
-    let mode = if !functions.iter().copied().all(is_ours) || raw::hands_back() {
+    let mut named = names!()
+        .as_bytes()
+        .split(|&byte| byte == b',')
+        .zip(functions);
+    let mode = if !named.all(|(name, &bound)| arrives_here(name, bound)) || raw::hands_back() {
         Mode::Forwarding
     } else if raw::checks_families() && !runtime::is_linked() {
         Mode::Unlabelled

@@ -4,15 +4,17 @@ use core::arch::global_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::mem::transmute_copy;
 use core::ptr::NonNull;
+use core::slice;
 
 use super::unwinding::Next;
 use crate::malloc::system::refuse;
+use crate::raw::exports::Exports;
 
 /// A weak reference, and the name to search for if the loader left it null.
 #[repr(C)]
 struct Symbol {
     linked: Option<NonNull<c_void>>,
-    name: [c_char; 32],
+    name: [u8; 32],
 }
 
 macro_rules! symbols {
@@ -99,7 +101,8 @@ impl Symbol {
     /// # Safety
     /// `T` is the type of the symbol's address.
     unsafe fn find<T>(&self) -> Option<T> {
-        let address = self.linked.or_else(|| search(&self.name))?;
+        let name = CStr::from_bytes_until_nul(&self.name).ok()?.to_bytes();
+        let address = self.linked.or_else(|| search(name))?;
         // SAFETY: the caller's promise.
         Some(unsafe { transmute_copy(&address) })
     }
@@ -108,64 +111,49 @@ impl Symbol {
     /// As for [`Self::find`].
     unsafe fn require<T>(&self) -> T {
         // SAFETY: the caller's promise.
-        unsafe { self.find() }.unwrap_or_else(|| {
+        let find = || unsafe { self.find() };
+        let load_and_find = || {
+            load_shared_runtime();
+            find()
+        };
+        find().or_else(load_and_find).unwrap_or_else(|| {
             refuse(c"guarder: operator new failed, and the program has no std::bad_alloc\n")
         })
+    }
+}
+
+/// A program that hides its runtime can still catch what another one throws.
+#[cold]
+fn load_shared_runtime() {
+    type Open = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+    // Before glibc 2.34, a program without libdl has only the second.
+    if let Some(open) = search(b"dlopen").or_else(|| search(b"__libc_dlopen_mode")) {
+        // SAFETY: both have this type, and the name ends in NUL.
+        unsafe { transmute_copy::<_, Open>(&open)(c"libstdc++.so.6".as_ptr(), libc::RTLD_LAZY) };
     }
 }
 
 /// Looks in every library, since a C program may have loaded C++ with `RTLD_LOCAL`.
 /// The result is not kept: the library may be unloaded.
 #[cold]
-fn search(name: &[c_char]) -> Option<NonNull<c_void>> {
-    let mut libraries = (1..).map_while(Library::nth);
-    // SAFETY: both strings end in NUL. Whoever loaded the library still holds it.
-    let found = libraries.find_map(|library| unsafe {
-        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-        let handle = NonNull::new(libc::dlopen(library.path.as_ptr().cast(), flags))?;
-        let address = libc::dlsym(handle.as_ptr(), name.as_ptr());
-        libc::dlclose(handle.as_ptr());
-        NonNull::new(address)
-    });
-    // SAFETY: only forgets the failed look-ups.
-    unsafe { libc::dlerror() };
-    found
-}
+fn search(name: &[u8]) -> Option<NonNull<c_void>> {
+    type Search<'a> = (&'a [u8], Option<usize>);
 
-/// A copy of a loaded library's path: `dlopen` must not run under `dl_iterate_phdr`'s lock.
-struct Library {
-    still_to_skip: usize,
-    path: [u8; 1024],
-}
-
-impl Library {
-    fn nth(index: usize) -> Option<Self> {
-        let mut library = Self {
-            still_to_skip: index,
-            path: [0; _],
-        };
-        // SAFETY: `visit` takes the `Library` that it is given here.
-        let found = unsafe { libc::dl_iterate_phdr(Some(Self::visit), (&raw mut library).cast()) };
-        (found != 0).then_some(library)
+    extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
+        // SAFETY: the loader describes a module that it keeps loaded, and passes our `Search` back.
+        unsafe {
+            let (info, (name, found)) = (&*info, &mut *search.cast::<Search>());
+            let segments = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            let bias = info.dlpi_addr as usize;
+            *found = (segments.iter().find(|s| s.p_type == libc::PT_DYNAMIC))
+                .and_then(|dynamic| Exports::of(bias, bias.wrapping_add(dynamic.p_vaddr as usize)))
+                .and_then(|exports| exports.address(name));
+            found.is_some().into()
+        }
     }
 
-    unsafe extern "C" fn visit(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        library: *mut c_void,
-    ) -> c_int {
-        // SAFETY: `nth` passes a `Library`, and the loader a name that ends in NUL.
-        let (library, path) = unsafe {
-            let path = CStr::from_ptr((*info).dlpi_name).to_bytes_with_nul();
-            (&mut *library.cast::<Self>(), path)
-        };
-        if library.still_to_skip > 0 {
-            library.still_to_skip -= 1;
-            return 0;
-        }
-        if let Some(room) = library.path.get_mut(..path.len()) {
-            room.copy_from_slice(path);
-        }
-        1
-    }
+    let mut search: Search = (name, None);
+    // SAFETY: `visit` expects a `Search`, and this one outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+    NonNull::new(search.1? as *mut c_void)
 }

@@ -6,7 +6,7 @@ use core::ptr;
 use super::binding::{self, BOUND, Mode};
 use super::unwinding::{self, Next};
 use super::{Form, runtime};
-use crate::malloc::{self, is_ours};
+use crate::malloc;
 use crate::raw::{self, Caller, Claim, Family, Request};
 
 /// One try, which returns null on failure. `wrappers` counts our frames above the one that this
@@ -42,8 +42,8 @@ fn family(form: Form) -> Option<Family> {
 
 /// One round of a throwing `new`. Whatever may throw is left for the caller to call.
 pub(super) extern "C" fn step(size: usize, align: usize, form: Form, next: &mut Next) {
-    let single = binding::new(form.single());
-    if form != form.single() && !is_ours(single as *const ()) {
+    if form != form.single() && binding::may_be_replaced(form.single()) {
+        let single = binding::new(form.single());
         *next = Next::finish_with(single as *const (), [size, align, 0]);
         return;
     }
@@ -59,8 +59,7 @@ pub(super) extern "C" fn step(size: usize, align: usize, form: Form, next: &mut 
 
 #[inline(never)]
 pub(super) extern "C" fn new_nothrow(size: usize, align: usize, form: Form) -> *mut c_void {
-    let throwing = [form, form.single()].map(binding::new);
-    if throwing.iter().all(|&new| is_ours(new as *const ())) {
+    if !binding::may_be_replaced(form) && !binding::may_be_replaced(form.single()) {
         let block = allocate(size, align, form, 0);
         if !block.is_null() || runtime::new_handler().is_none() {
             return block;

@@ -2,7 +2,7 @@
 
 use core::ffi::c_int;
 
-use super::system;
+use super::system::{self, Mallinfo};
 use crate::raw;
 
 /// Returns 1 if there was anything to release. There is no top of the heap to leave `pad` at.
@@ -27,29 +27,29 @@ fn tune(parameter: c_int, value: c_int) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn mallinfo2() -> libc::mallinfo2 {
+extern "C" fn mallinfo2() -> Mallinfo<usize> {
     figures()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn mallinfo() -> libc::mallinfo {
+extern "C" fn mallinfo() -> Mallinfo<c_int> {
     narrow_figures()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn __libc_mallinfo() -> libc::mallinfo {
+extern "C" fn __libc_mallinfo() -> Mallinfo<c_int> {
     narrow_figures()
 }
 
 /// Large blocks stand for glibc's mapped chunks, and the rest of the heap for its arena.
-fn figures() -> libc::mallinfo2 {
+fn figures() -> Mallinfo<usize> {
     if let Some(system) = system::get() {
         return (system.mallinfo2)();
     }
     let stats = raw::stats();
     let in_use = stats.live_bytes - stats.large_bytes;
     let free = stats.mapped_bytes.saturating_sub(stats.live_bytes);
-    libc::mallinfo2 {
+    Mallinfo {
         arena: in_use + free,
         uordblks: in_use,
         fordblks: free,
@@ -64,9 +64,9 @@ fn figures() -> libc::mallinfo2 {
 }
 
 /// Figures wrap around, as glibc's do.
-fn narrow_figures() -> libc::mallinfo {
+fn narrow_figures() -> Mallinfo<c_int> {
     let wide = figures();
-    libc::mallinfo {
+    Mallinfo {
         arena: wide.arena as c_int,
         uordblks: wide.uordblks as c_int,
         fordblks: wide.fordblks as c_int,

@@ -7,7 +7,7 @@ use core::ffi::{c_int, c_void};
 use core::hint::black_box;
 use core::ptr::{self, NonNull};
 
-use super::{ORDINARY_ALIGNMENT, is_ours, system};
+use super::{ORDINARY_ALIGNMENT, system};
 use crate::raw::{self, Caller, Claim, Request};
 
 #[cold]
@@ -97,7 +97,7 @@ pub(super) unsafe fn free_sized(block: *mut c_void, size: usize) {
     let bound_free = black_box(super::free as unsafe extern "C" fn(_));
     // SAFETY: the caller's promise.
     unsafe {
-        if is_ours(bound_free as *const ()) {
+        if system::free_arrives_here(bound_free as *const ()) {
             release(block, Claim::MALLOC.exactly(size));
         } else {
             bound_free(block);

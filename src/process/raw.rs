@@ -14,6 +14,7 @@ pub use crate::heap::{Claim, Request};
 use crate::settings::Options;
 pub use crate::site::Caller;
 pub use crate::slot::Family;
+pub use crate::sys::exports;
 
 /// What a heap that C code starts is built on.
 static BASE: Options = Options::new();

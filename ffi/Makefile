@@ -73,14 +73,17 @@ refresh_loader = $(if $(DESTDIR),,if [ "$$(id -u)" = 0 ]; then $(LDCONFIG); fi)
 
 ARCHITECTURE ?= $(shell dpkg --print-architecture)
 stage = $(OUT)/deb
-newest_glibc = $(shell $(NM) -D $(OUT)/guarder $(OUT)/*.so* | sed -n 's/.* U .*@GLIBC_//p' | sort -V | tail -1)
+oldest_glibc = 2.31
 
 deb: all
 	rm -rf "$(stage)"
 	$(MAKE) install DESTDIR="$(stage)" PREFIX=/usr LIBDIR=/usr/lib
+	@# The libraries run on any glibc from the oldest on. The launcher does so only if it is static.
+	$(cargo_rustc) -p guarder-launcher -- -C strip=symbols -C target-feature=+crt-static
+	install -m 755 $(built)/guarder "$(stage)/usr/bin"
 	gzip -9n "$(stage)/usr/share/man/man1/guarder.1"
 	install -d -m 755 "$(stage)" "$(stage)/DEBIAN"
 	echo 'activate-noawait ldconfig' > "$(stage)/DEBIAN/triggers"
 	sed -e 's|@VERSION@|$(version)|; s|@ARCHITECTURE@|$(ARCHITECTURE)|' \
-		-e 's|@MAINTAINER@|$(MAINTAINER)|; s|@GLIBC@|$(newest_glibc)|' package/control.in > "$(stage)/DEBIAN/control"
+		-e 's|@MAINTAINER@|$(MAINTAINER)|; s|@GLIBC@|$(oldest_glibc)|' package/control.in > "$(stage)/DEBIAN/control"
 	dpkg-deb --root-owner-group --build "$(stage)" $(OUT)

@@ -1,0 +1,32 @@
+//! Things that real programs do and glibc's allocator bears: small stacks, locked memory, and
+//! pages that they protect or advise on.
+
+mod support;
+
+use support::program;
+
+/// Each case runs on glibc's allocator first, which shows that it asks for nothing more.
+macro_rules! borne {
+    ($($case:ident,)*) => {$(
+        #[test]
+        fn $case() {
+            let case = program("habits.c").flags(&["-Wl,-z,now"]).case(stringify!($case));
+            case.clone().without_preload().succeeds();
+            for options in ["", "preset=fast"] {
+                assert_eq!(case.clone().options(options).succeeds().stderr, "");
+            }
+        }
+    )*};
+}
+
+borne! {
+    a_coroutine_needs_little_stack,
+    a_threads_first_call_needs_little_stack,
+    mlockall_locks_every_live_block,
+    mlockall_fits_the_usual_limit,
+    the_real_time_recipe_takes_no_page_fault,
+    locked_blocks_use_up_no_limit_once_freed,
+    a_block_is_freed_with_a_protected_page_inside,
+    advice_ends_with_its_block,
+    blocks_are_freed_while_the_kernel_grants_nothing,
+}

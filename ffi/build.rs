@@ -29,8 +29,9 @@ fn main() {
     if target_has("ARCH", "x86_64") {
         link_with("-z,shstk");
     }
-    if !target_has("ENV", "gnu") {
-        return;
+    if target_has("ENV", "musl") {
+        // There, only `std` names the C library. The rest is about glibc.
+        return link_with("-lc");
     }
     // See `src/threads.rs`.
     wrap(&["pthread_key_create", "pthread_key_delete"]);

@@ -103,6 +103,23 @@ fn the_library_needs_libc_alone() {
 }
 
 #[test]
+fn the_library_needs_nothing_that_glibc_2_31_lacks() {
+    let versions = readelf("--version-info");
+    let minor_versions = versions.split("GLIBC_2.").skip(1).map(|rest| {
+        let digits = rest.split(|letter: char| !letter.is_ascii_digit()).next();
+        digits.unwrap().parse::<u32>().unwrap()
+    });
+    assert!(minor_versions.max().unwrap() <= 31, "{versions}");
+}
+
+#[test]
+fn the_library_leaves_a_shadow_stack_on() {
+    if readelf("--file-header").contains("X86-64") {
+        assert!(readelf("--notes").contains("SHSTK"));
+    }
+}
+
+#[test]
 fn the_library_exports_its_interface_and_nothing_else() {
     const EXPECTED: &str = "
         malloc calloc realloc reallocarray free free_sized free_aligned_sized cfree

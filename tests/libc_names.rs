@@ -78,3 +78,10 @@ fn libcs_symbols_are_read_only_again() {
     write.clone().arg(0).succeeds();
     write.arg(1).dies(SIGSEGV, "");
 }
+
+#[test]
+fn libc_is_left_alone_on_request() {
+    let unchanged = scenario(PROGRAM, UNCHANGED);
+    unchanged.clone().options("redirect_libc=off").succeeds();
+    assert_eq!(unchanged.output().status.code(), Some(1));
+}

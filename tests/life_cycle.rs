@@ -34,6 +34,8 @@ cases_succeed!(
         handler_waits_for_a_thread_that_allocates,
         streams_are_busy,
         children_start_threads_and_fork_again,
+        a_thread_registers_handlers,
+        a_thread_opens_pipes,
     ]
 );
 
@@ -108,4 +110,23 @@ fn earlier_handlers_may_allocate_and_even_start_the_heap() {
         .succeeds();
     scenario("fork.c", "heap_starts_inside_fork").succeeds();
     run("heap_starts_inside_fork").succeeds();
+}
+
+#[test]
+fn a_signal_handler_may_fork_in_the_middle_of_a_call() {
+    for child_goes_on in [0, 1] {
+        let forks = scenario("fork.c", "fork_in_a_signal_handler").arg(child_goes_on);
+        for options in ["", "preset=fast"] {
+            assert_eq!(forks.clone().options(options).succeeds().stderr, "");
+        }
+    }
+}
+
+/// A handler that is older than ours stands for the locks that libc takes after all handlers.
+#[test]
+fn a_stalled_fork_lets_others_allocate() {
+    let archive = library().with_extension("a");
+    let linked = program("fork.c").flags(&[archive.to_str().unwrap()]);
+    let stalls = linked.case("a_stalled_fork_lets_others_allocate");
+    stalls.without_preload().succeeds();
 }

@@ -120,3 +120,36 @@ fn a_smaller_size_or_a_wrong_family_is_reported_only_when_strict() {
         sloppy.options("preset=strict").dies(SIGABRT, fault);
     }
 }
+
+#[test]
+fn checks_hold_where_the_executable_has_stubs_for_our_functions() {
+    for table in ["-Wl,--hash-style=gnu", "-Wl,--hash-style=sysv"] {
+        let fixed = operators(&["-DTAKE_ADDRESSES", "-fno-pie", "-no-pie", table]);
+        behaves(|case| fixed.case(case), &OPTIONS);
+        let mismatched = fixed.case("array_with_single_delete");
+        (mismatched.options("strict_delete=on")).dies(SIGABRT, "family mismatch");
+        let sized = fixed.case("free_with_a_size");
+        sized.clone().arg(100).succeeds();
+        sized.arg(99).dies(SIGABRT, "size mismatch");
+    }
+}
+
+#[test]
+fn a_failed_new_throws_in_a_program_that_hides_its_runtime() {
+    let hidden = operators(&["-static-libstdc++", "-Wl,--exclude-libs,ALL"]).linked();
+    hidden.case("failure_throws").without_preload().succeeds();
+}
+
+/// Named first, the runtime supplies its own operators, which call `malloc`.
+#[test]
+fn a_hidden_runtime_that_is_linked_first_keeps_its_handler() {
+    let hidden = [
+        "-static-libstdc++",
+        "-static-libgcc",
+        "-Wl,--exclude-libs,ALL",
+    ];
+    let first = operators(&hidden).flags(&["-l:libstdc++.a"]).linked();
+    for case in ["failure_throws", "handler_may_throw"] {
+        first.case(case).without_preload().succeeds();
+    }
+}

@@ -97,3 +97,47 @@ fn a_processor_without_aes_or_avx() {
 fn a_processor_with_aes_but_no_avx() {
     works_under(&["qemu-x86_64", "-cpu", "Westmere"]);
 }
+
+#[test]
+fn a_filter_on_the_kind_of_advice_may_refuse_or_kill() {
+    let filtered = |error| {
+        let case = scenario("sandbox.c", "advice_is_filtered").arg(error);
+        case.arg(libc::MADV_DONTNEED)
+    };
+    filtered(EPERM).succeeds();
+    filtered(EINVAL).succeeds();
+    let kills = filtered(0).arg(libc::MADV_POPULATE_WRITE);
+    kills.options("guard_markers=off,huge_pages=off").succeeds();
+}
+
+#[test]
+fn a_filter_on_the_flags_of_mmap_need_allow_only_four() {
+    let usual = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let filtered = scenario("sandbox.c", "mappings_are_filtered");
+    (filtered.clone().arg(libc::MAP_PRIVATE)).dies(libc::SIGSYS, "");
+    (filtered.arg(usual | libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE)).succeeds();
+}
+
+#[test]
+fn without_guard_markers_a_collector_reads_every_writable_mapping() {
+    let scan = scenario("scanners.c", "read_every_writable_mapping");
+    scan.options("guard_markers=off").succeeds();
+}
+
+#[test]
+fn without_guard_markers_gcore_saves_every_block() {
+    if !installed("gdb") {
+        return;
+    }
+    let core = support::scratch().join("scanners.core");
+    let preload = format!("set environment LD_PRELOAD={}", library().display());
+    let save = format!("gcore {}", core.display());
+    let commands = ["-ex", &preload, "-ex", "run", "-ex", &save, "--args"];
+    let stopped = scenario("scanners.c", "stop_for_the_debugger").without_preload();
+    let gdb = [&["gdb", "-nx", "-batch"][..], &commands].concat();
+    stopped.options("guard_markers=off").under(&gdb).succeeds();
+    let saved = std::fs::read(&core).unwrap();
+    std::fs::remove_file(core).unwrap();
+    let blocks = saved.windows(12).filter(|text| text == b"live block #");
+    assert!(blocks.count() >= 20_000);
+}

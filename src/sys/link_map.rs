@@ -25,11 +25,14 @@ struct LoaderDebug {
 impl LinkMap {
     /// The first of the list. Safe to keep: the program is never unloaded.
     pub fn program() -> Option<&'static Self> {
-        #[cfg(target_env = "gnu")]
+        #[cfg(not(target_env = "musl"))]
         let debug = weak!("_r_debug") as *const LoaderDebug;
         #[cfg(target_env = "musl")]
-        // SAFETY: the symbol is a pointer to the loader's record, if there is one.
-        let debug = *unsafe { (weak!("_dl_debug_addr") as *const *const LoaderDebug).as_ref() }?;
+        let debug = {
+            let pointer = weak!("_dl_debug_addr") as *const *const LoaderDebug;
+            // SAFETY: the symbol is a pointer to the loader's record, if there is one.
+            *unsafe { pointer.as_ref() }?
+        };
         // SAFETY: the symbol is the loader's record, if there is one.
         unsafe { debug.as_ref()?.first.as_ref() }
     }

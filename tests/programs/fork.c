@@ -1,4 +1,7 @@
 // `fork` among busy threads and other libraries' handlers.
+#include <signal.h>
+#include <sys/time.h>
+
 #include "seccomp.h"
 
 static pthread_mutex_t library_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -20,6 +23,7 @@ static void earliest(int argc, char **argv) {
     if (!strcmp(argv[1], "many_handlers_before_the_first_call"))
         for (int i = 0; i < 100; i++) pthread_atfork(allocate, NULL, NULL);
     if (!strcmp(argv[1], "handler_waits_for_a_thread_that_allocates")) pthread_atfork(lock, unlock, unlock);
+    if (!strcmp(argv[1], "a_stalled_fork_lets_others_allocate")) pthread_atfork(lock, unlock, unlock);
     if (!strcmp(argv[1], "children_draw_their_own_addresses")) pthread_atfork(NULL, draw, draw);
 }
 __attribute__((section(".preinit_array"), used)) static void *const run_earliest = earliest;
@@ -107,6 +111,77 @@ static void children_draw_their_own_addresses(void) {
     EXPECT(first_draws_alike < CHILDREN - 1);
 }
 
+static volatile sig_atomic_t forks, is_child;
+
+static void fork_and_wait(int signal) {
+    int saved = errno;
+    pid_t child = fork();
+    if (child) expect_success(child), forks++;
+    else if (number_argument(0)) is_child = 1;
+    else _exit(0);
+    errno = saved;
+}
+
+// The argument is whether each child returns into the interrupted call, and goes on allocating.
+static void fork_in_a_signal_handler(void) {
+    signal(SIGVTALRM, fork_and_wait);
+    EXPECT(!setitimer(ITIMER_VIRTUAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
+    while (forks < (emulated() ? 10 : 200) && !is_child) churn((void *)300);
+    if (is_child) churn((void *)300), _exit(0);
+}
+
+static void *allocate_once_fork_waits(void *started) {
+    lock(), pthread_barrier_wait(started), usleep(20000), allocate(), unlock();
+    return NULL;
+}
+
+// The handler that waits must be older than the allocator's.
+static void a_stalled_fork_lets_others_allocate(void) {
+    pthread_barrier_t started;
+    pthread_barrier_init(&started, NULL, 2);
+    start_thread(churn, (void *)-1);
+    pthread_t holder = start_thread(allocate_once_fork_waits, &started);
+    pthread_barrier_wait(&started);
+    fork_repeatedly((void *)1);
+    pthread_join(holder, NULL);
+}
+
+static volatile sig_atomic_t finished;
+
+// glibc grows its list of handlers under a lock that `fork` takes again after each of them.
+static void *register_handlers(void *unused) {
+    for (int i = 0; i < 3000; i++) {
+        EXPECT(!pthread_atfork(NULL, NULL, NULL));
+        if (i % 20 == 0) usleep(100);
+    }
+    finished = 1;
+    return unused;
+}
+
+// With many pipes open, `popen` allocates under a lock that `fork` takes from glibc 2.41 on.
+static void *open_pipes(void *unused) {
+    FILE *pipes[40];
+    for (size_t i = 0; i < COUNT(pipes); i++) EXPECT((pipes[i] = popen("exit", "r")));
+    for (size_t i = 0; i < COUNT(pipes); i++) pclose(pipes[i]);
+    finished = 1;
+    return unused;
+}
+
+static void fork_beside(void *(*work)(void *)) {
+    pthread_t worker = start_thread(work, NULL);
+    while (!finished) {
+        pid_t child = fork();
+        if (!child) allocate(), _exit(0);
+        expect_success(child);
+    }
+    pthread_join(worker, NULL);
+}
+
+static void a_thread_registers_handlers(void) { fork_beside(register_handlers); }
+static void a_thread_opens_pipes(void) { fork_beside(open_pipes); }
+
 CASES(CASE(handlers_allocate), CASE(heap_starts_inside_fork), CASE(many_handlers_before_the_first_call),
       CASE(threads_fork_at_once), CASE(handler_waits_for_a_thread_that_allocates),
-      CASE(streams_are_busy), CASE(children_start_threads_and_fork_again), CASE(children_draw_their_own_addresses))
+      CASE(streams_are_busy), CASE(children_start_threads_and_fork_again), CASE(children_draw_their_own_addresses),
+      CASE(fork_in_a_signal_handler), CASE(a_stalled_fork_lets_others_allocate), CASE(a_thread_registers_handlers),
+      CASE(a_thread_opens_pipes))

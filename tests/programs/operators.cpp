@@ -1,4 +1,6 @@
 // C++'s operators. REPLACE_... builds replace some of them, and -shared makes a plug-in of the cases.
+#include <dlfcn.h>
+
 #include <exception>
 #include <initializer_list>
 #include <new>
@@ -56,6 +58,18 @@ void *realloc(void *old, size_t size) { return old ? memmove(malloc(size), old, 
 void free(void *block) { own_frees += !!block; }
 }
 #endif
+
+#ifdef TAKE_ADDRESSES
+// Without PIE, this gives each an address inside the executable.
+extern "C" void take_addresses(void *volatile *out) {
+    *out = (void *)malloc, *out = (void *)free, *out = (void *)(void *(*)(size_t))operator new;
+    *out = (void *)(void (*)(void *))operator delete;
+}
+#endif
+
+static void free_with_a_size(void) {
+    ((void (*)(void *, size_t))dlsym(RTLD_DEFAULT, "free_sized"))(malloc(100), number_argument(0));
+}
 
 static void *used(void *block, size_t size, size_t align = 16) {
     EXPECT(block && (uintptr_t)block % align == 0);
@@ -147,7 +161,8 @@ static void new_with_free(void) { free(operator new(100)); }
 
 CASES(CASE(every_pair), CASE(c_calls_follow_a_replaced_malloc), CASE(failure_throws),
       CASE(handler_runs_until_it_gives_up), CASE(handler_may_throw), CASE(handler_may_make_room),
-      CASE(delete_with_a_size), CASE(array_with_single_delete), CASE(malloc_with_delete), CASE(new_with_free))
+      CASE(delete_with_a_size), CASE(array_with_single_delete), CASE(malloc_with_delete), CASE(new_with_free),
+      CASE(free_with_a_size))
 
 extern "C" int run_as_plugin(char **argv) { return main(2, argv); }
 extern "C" int *make_in_plugin() { return new int; }

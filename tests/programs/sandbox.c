@@ -52,5 +52,40 @@ __attribute__((section(".preinit_array"), used)) static void *const run_earliest
 
 static void without_files(void) { exercise(); }
 
+// Makes `call` end in `verdict` unless one of its arguments, under a mask, is among `values`.
+static void filter_argument(int call, int index, unsigned mask, const unsigned *values, size_t count, unsigned verdict) {
+    struct sock_filter program[20] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, count + 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args) + 8 * index),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, mask),
+    };
+    for (size_t i = 0; i < count; i++) program[4 + i] = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, values[i], count - i, 0);
+    program[4 + count] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, verdict);
+    program[5 + count] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
+    struct sock_fprog filter = {count + 6, program};
+    EXPECT(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+}
+
+// Enters a sandbox that allows the kinds of advice given as further arguments. The first is the
+// errno for all others, or 0 to be killed.
+static void advice_is_filtered(void) {
+    unsigned allowed[10], count = 0, error = number_argument(0);
+    while (arguments[3 + count]) allowed[count] = number_argument(1 + count), count++;
+    churn((void *)1000);
+    filter_argument(SYS_madvise, 2, -1, allowed, count, error ? SECCOMP_RET_ERRNO | error : SECCOMP_RET_KILL_PROCESS);
+    exercise();
+}
+
+// The argument is the flags of `mmap` that do not kill. Nothing may be made executable either.
+static void mappings_are_filtered(void) {
+    static const unsigned none[] = {0};
+    churn((void *)1000);
+    filter_argument(SYS_mmap, 3, ~number_argument(0), none, 1, SECCOMP_RET_KILL_PROCESS);
+    filter_argument(SYS_mmap, 2, PROT_EXEC, none, 1, SECCOMP_RET_KILL_PROCESS);
+    filter_argument(SYS_mprotect, 2, PROT_EXEC, none, 1, SECCOMP_RET_KILL_PROCESS);
+    exercise();
+}
+
 CASES(CASE(only_memory_calls_after_start_up), CASE(without_madvise), CASE(without_mremap), CASE(without_getrandom),
-      CASE(without_files))
+      CASE(without_files), CASE(advice_is_filtered), CASE(mappings_are_filtered))

@@ -34,9 +34,13 @@ cases_succeed!(
         handler_waits_for_a_thread_that_allocates,
         streams_are_busy,
         children_start_threads_and_fork_again,
-        a_thread_registers_handlers,
-        a_thread_opens_pipes,
     ]
+);
+
+cases_succeed!(
+    "fork_order.c",
+    [""],
+    [a_thread_registers_handlers, a_thread_opens_pipes]
 );
 
 #[test]

@@ -21,7 +21,8 @@ fn calls_of(set: &str) -> BTreeSet<String> {
     let mut systemd = Command::new("systemd-analyze");
     let listing = systemd.args(["syscall-filter", set]).output().unwrap();
     let listing = String::from_utf8(listing.stdout).unwrap();
-    let members = listing.lines().skip(1).map(str::trim);
+    let lines = listing.lines().skip(1).map(str::trim);
+    let members = lines.filter(|line| !line.starts_with('#'));
     let expand = |member: &str| match member.starts_with('@') {
         true => calls_of(member),
         false => [member.to_owned()].into(),

@@ -146,42 +146,7 @@ static void a_stalled_fork_lets_others_allocate(void) {
     pthread_join(holder, NULL);
 }
 
-static volatile sig_atomic_t finished;
-
-// glibc grows its list of handlers under a lock that `fork` takes again after each of them.
-static void *register_handlers(void *unused) {
-    for (int i = 0; i < 3000; i++) {
-        EXPECT(!pthread_atfork(NULL, NULL, NULL));
-        if (i % 20 == 0) usleep(100);
-    }
-    finished = 1;
-    return unused;
-}
-
-// With many pipes open, `popen` allocates under a lock that `fork` takes from glibc 2.41 on.
-static void *open_pipes(void *unused) {
-    FILE *pipes[40];
-    for (size_t i = 0; i < COUNT(pipes); i++) EXPECT((pipes[i] = popen("exit", "r")));
-    for (size_t i = 0; i < COUNT(pipes); i++) pclose(pipes[i]);
-    finished = 1;
-    return unused;
-}
-
-static void fork_beside(void *(*work)(void *)) {
-    pthread_t worker = start_thread(work, NULL);
-    while (!finished) {
-        pid_t child = fork();
-        if (!child) allocate(), _exit(0);
-        expect_success(child);
-    }
-    pthread_join(worker, NULL);
-}
-
-static void a_thread_registers_handlers(void) { fork_beside(register_handlers); }
-static void a_thread_opens_pipes(void) { fork_beside(open_pipes); }
-
 CASES(CASE(handlers_allocate), CASE(heap_starts_inside_fork), CASE(many_handlers_before_the_first_call),
       CASE(threads_fork_at_once), CASE(handler_waits_for_a_thread_that_allocates),
       CASE(streams_are_busy), CASE(children_start_threads_and_fork_again), CASE(children_draw_their_own_addresses),
-      CASE(fork_in_a_signal_handler), CASE(a_stalled_fork_lets_others_allocate), CASE(a_thread_registers_handlers),
-      CASE(a_thread_opens_pipes))
+      CASE(fork_in_a_signal_handler), CASE(a_stalled_fork_lets_others_allocate))

@@ -9,10 +9,11 @@ mod build_id;
 pub(crate) mod companion;
 pub(crate) mod entropy;
 pub(crate) mod environment;
-pub(crate) mod exports;
+pub mod exports;
 pub(crate) mod file;
 mod futex;
 mod link_map;
+pub(crate) mod loan;
 mod lock;
 pub(crate) mod logging;
 pub(crate) mod module;
@@ -23,6 +24,7 @@ mod scratch;
 pub(crate) mod shared;
 pub(crate) mod signal;
 mod snapshot;
+pub(crate) mod streams;
 mod syscall;
 pub(crate) mod task;
 pub(crate) mod tls;
@@ -30,7 +32,7 @@ pub(crate) mod unwind;
 mod weak;
 
 pub(crate) use core::sync::atomic;
-pub(crate) use lock::{Guard, Lock, RawLock};
+pub(crate) use lock::{Guard, Lock, RawLock, is_locking};
 pub(crate) use output::Output;
 pub(crate) use scratch::Scratch;
 pub(crate) use snapshot::Snapshot;
@@ -63,6 +65,7 @@ pub(crate) fn abort_unhandled() -> ! {
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe extern "C" {
+        #[cfg_attr(target_env = "musl", link_name = "mempcpy")]
         fn __mempcpy(to: *mut u8, from: *const u8, len: usize) -> *mut u8;
     }
     // SAFETY: the caller's promise.

@@ -63,7 +63,7 @@ any_libc() {
 
 # What depends on the C library more than on the kernel.
 any_libc_in_depth() {
-    cases fork streams_are_busy a_thread_registers_handlers a_thread_opens_pipes
+    cases fork streams_are_busy
     cases life_cycle first_call_in_a_late_destructor
     options=preset=strict cases interface "${interface[@]}"
     options=metadata=server cases fork threads_fork_at_once
@@ -77,6 +77,7 @@ glibc() {
     options=allocator=system cases interface "${interface[@]}" other_names_share_the_heap figures_are_true
     cases life_cycle "first_call_of_the_process "{0..11} first_call_of_a_thread_with_a_small_stack
     cases fork heap_starts_inside_fork many_handlers_before_the_first_call "children_draw_their_own_addresses 24 0"
+    cases fork_order a_thread_registers_handlers a_thread_opens_pipes
     cases hooks allocate_in_every_hook
     cases libc_names blocks_pass_to_and_from_libcs_functions
     cases operators every_pair failure_throws handler_runs_until_it_gives_up handler_may_throw

@@ -2,7 +2,7 @@
 #include "seccomp.h"
 
 static void exercise(void) {
-    void *blocks[50000];
+    static __thread void *blocks[50000]; // Too big for a thread's stack on musl.
     churn((void *)30000);
     for (size_t i = 0; i < COUNT(blocks); i++) EXPECT((blocks[i] = memset(malloc(500), 1, 500)));
     for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);

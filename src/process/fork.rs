@@ -162,5 +162,5 @@ fn renew_shared(heap: &Heap, seed: [u8; 32]) {
     heap.reseed(seed, None);
     // SAFETY: a child has one thread.
     unsafe { heap.start_server() };
-    drop(log::take_spare_stderr());
+    log::start_afresh();
 }

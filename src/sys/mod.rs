@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod build_id;
 pub(crate) mod companion;
 pub(crate) mod entropy;
 pub(crate) mod environment;
@@ -14,10 +15,12 @@ mod futex;
 mod link_map;
 pub(crate) mod loan;
 mod lock;
+pub(crate) mod logging;
 pub(crate) mod module;
 mod output;
 pub(crate) mod pages;
 pub(crate) mod pkey;
+mod scratch;
 pub(crate) mod shared;
 pub(crate) mod signal;
 mod snapshot;
@@ -31,6 +34,7 @@ mod weak;
 pub(crate) use core::sync::atomic;
 pub(crate) use lock::{Guard, Lock, RawLock, is_locking};
 pub(crate) use output::Output;
+pub(crate) use scratch::Scratch;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use syscall::{Errno, syscall};
 

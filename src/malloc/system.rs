@@ -80,7 +80,7 @@ fn find_all() {
 }
 
 /// The definition that would have won the name without ours.
-fn next(name: &[u8]) -> Option<usize> {
+pub(crate) fn next(name: &[u8]) -> Option<usize> {
     let modules = exports::up_to_libc().skip_while(|module| !module.is_own);
     modules.skip(1).find_map(|module| module.address(name))
 }

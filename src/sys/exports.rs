@@ -1,7 +1,8 @@
 //! The tables in which the loader looks up what a module exports.
 
-use core::ffi::{CStr, c_char};
+use core::ffi::{CStr, c_char, c_ulong};
 use core::iter;
+use core::mem::transmute;
 
 use libc::Elf64_Sym;
 
@@ -101,12 +102,19 @@ impl Exports {
         self.definition(name).is_some()
     }
 
-    /// The address of a definition, unless the loader has to run code to choose it.
+    /// The address that the loader would bind that name to.
     pub fn address(&self, name: &[u8]) -> Option<usize> {
         // SAFETY: the symbol is in the table.
         let symbol = unsafe { self.definition(name)?.read() };
         let address = self.bias.wrapping_add(symbol.st_value as usize);
-        (symbol.st_info & 0xf != STT_GNU_IFUNC).then_some(address)
+        if symbol.st_info & 0xf != STT_GNU_IFUNC {
+            return Some(address);
+        }
+        // SAFETY: such a symbol is a function that chooses the definition, given these features.
+        Some(unsafe {
+            let choose = transmute::<usize, extern "C" fn(c_ulong) -> usize>(address);
+            choose(libc::getauxval(libc::AT_HWCAP))
+        })
     }
 
     /// Gives functions new addresses, for whoever looks them up from now on.

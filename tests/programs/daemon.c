@@ -36,14 +36,14 @@ static void loses_its_first_thread(void) { start_thread(idle_thread, NULL), pthr
 
 static void overflows_and_frees(void) {
     size_t size = number_argument(0);
-    char *volatile block = malloc(size);
+    volatile char *block = malloc(size);
     block[size] ^= 1;
-    free(block);
+    free((void *)block);
 }
 
 // Other calls come upon the damage: those of `churn`, or of this function.
 static void overflows_and_keeps(void) {
-    char *volatile block = malloc(48);
+    volatile char *block = malloc(48);
     block[48] ^= 1;
     if (number_argument(0)) churn((void *)1000000);
     for (int i = 0; i < 10000000; i++) free(malloc(48));

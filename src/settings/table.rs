@@ -234,6 +234,13 @@ pub(super) static TABLE: &[Entry] = &[
         get: |options| shown::switch(options.huge_pages),
     },
     Entry {
+        name: "redirect_libc",
+        range: SWITCH,
+        default: "on",
+        help: "Point the malloc family in libc's own symbol table at guarder",
+        set: |options, text| value::switch(text).map(|new| options.redirect_libc = new),
+    },
+    Entry {
         name: "allocator",
         range: "guarder or system",
         default: "guarder",

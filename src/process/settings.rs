@@ -50,11 +50,10 @@ fn anchor_log(options: &mut Options) {
 /// Whether the program's calls of `malloc` come to this copy of guarder.
 fn is_malloc() -> bool {
     cfg!(feature = "serves-libc")
-        // A static program has no list of modules, and only one `malloc`.
-        && exports::up_to_libc().is_none_or(|(mut earlier, _)| {
-            let first = earlier.find(|module| module.defines(b"malloc"));
-            first.is_some_and(|module| module.is_own)
-        })
+        && exports::up_to_libc()
+            .find(|module| module.defines(b"malloc"))
+            // A static program has no list of modules, and only one `malloc`.
+            .is_none_or(|module| module.is_own)
 }
 
 /// A mistake is skipped: it would otherwise stop every program, the editor included.

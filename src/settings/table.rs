@@ -239,6 +239,7 @@ pub(super) static TABLE: &[Entry] = &[
         default: "on",
         help: "Point the malloc family in libc's own symbol table at guarder",
         set: |options, text| value::switch(text).map(|new| options.redirect_libc = new),
+        get: |options| shown::switch(options.redirect_libc),
     },
     Entry {
         name: "allocator",

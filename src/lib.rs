@@ -48,23 +48,11 @@ cfg_if! {
 
         mod process; // start-up, threads, fork, the front ends' calls; the only place that dies
 
-        mod heap; // allocate, free, resize
+        mod modes; // sites, server, pkey, sample and sweep
 
-        mod cache; // each thread's buffers
+        mod diagnose; // reports and statistics
 
-        mod server; // the ledger in another process, and seals on what stays in this one
-
-        mod site; // call site -> partition
-
-        mod slot; // touches a program's memory, decides nothing
-
-        mod ledger; // decides which slots are lent, touches no program's memory
-
-        mod space; // address space: regions, guards, the map, memory for metadata
-
-        mod diagnose; // faults and statistics
-
-        mod crypto; // AES-CMAC and ChaCha
+        mod heap; // the core: allocate, free, resize
 
         mod settings; // every setting, the presets and their parser
 
@@ -92,7 +80,7 @@ cfg_if! {
     }
 }
 
-pub use settings::{LogFormat, Metadata, OnError, Options, Quarantine, Sites};
+pub use settings::{GuardSide, LogFormat, Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

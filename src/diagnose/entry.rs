@@ -18,6 +18,8 @@ pub(crate) enum Entry<'a> {
     /// The number of faults that were left out.
     Withheld(usize),
     Statistics(&'a Stats),
+    /// A trouble that the program can go on with.
+    Warning(fmt::Arguments<'a>),
     /// Why the program cannot go on.
     Stop(fmt::Arguments<'a>),
 }
@@ -40,7 +42,7 @@ impl Entry<'_> {
                 let process = task::process();
                 write!(out, "guarder: statistics of process {process}\n{stats}")
             }
-            Self::Stop(reason) => writeln!(out, "guarder: {reason}"),
+            Self::Warning(reason) | Self::Stop(reason) => writeln!(out, "guarder: {reason}"),
         }
     }
 
@@ -56,6 +58,9 @@ impl Entry<'_> {
             Self::Statistics(stats) => json::write_line(out, Time::now(), |out| {
                 out.write_str(r#""stats":"#)?;
                 stats.write_json(out)
+            }),
+            Self::Warning(text) => json::write_line(out, Time::now(), |out| {
+                write!(out, r#""warning":{}"#, Quoted(text))
             }),
             Self::Stop(reason) => json::write_line(out, Time::now(), |out| {
                 let signature = Signature::of_text(format_args!("stop"));

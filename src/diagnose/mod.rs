@@ -1,5 +1,6 @@
 //! What the allocator tells people: faults, backtraces and statistics. Nothing here allocates.
 
+pub(crate) mod census;
 mod demangle;
 mod entry;
 mod escape;
@@ -8,6 +9,7 @@ mod frame;
 mod journal;
 mod json;
 pub(crate) mod log;
+pub(crate) mod pool_census;
 mod pools;
 mod signature;
 mod spare;
@@ -19,8 +21,8 @@ mod text;
 mod time;
 mod trace;
 
+pub use crate::heap::{Access, Block, Fault, FaultKind};
 pub(crate) use entry::Entry;
-pub use fault::{Access, Block, Fault, FaultKind};
 pub(crate) use journal::Journal;
 pub use pools::{Partition, PoolStats};
 pub use stats::{ClassStats, Stats};

@@ -45,6 +45,12 @@ pub struct Stats {
     pub wrappers: usize,
     /// Pools that belong to a call site, a bucket or a named partition.
     pub pools: usize,
+    /// Scans of memory that `sweep` has finished.
+    pub sweeps: usize,
+    /// Freed bytes that `sweep` holds back from reuse.
+    pub held_bytes: usize,
+    /// Freed blocks to which its last scan found a pointer.
+    pub held_back_blocks: usize,
     pub(crate) classes: Classes,
     pub(crate) largest_pools: [Option<PoolStats>; Self::LARGEST_POOLS],
 }
@@ -167,7 +173,7 @@ impl Stats {
     fn each_figure(&self, each: Visitor) -> fmt::Result {
         visit!(each, self: live_blocks, live_bytes, large_blocks, large_bytes, resident_bytes,
             released_bytes, mapped_bytes, guards_placed, guards_skipped, entropy_bits, faults,
-            sites, wrappers, pools)
+            sites, wrappers, pools, sweeps, held_bytes, held_back_blocks)
     }
 }
 

@@ -79,7 +79,6 @@ pub(crate) fn publish(settings: &Settings, is_malloc: bool) {
     RECORD.service.store(service as u32, Release);
 }
 
-#[expect(dead_code, reason = "the heap keeps no running total")]
 #[inline]
 pub(crate) fn note_live_bytes(bytes: usize) {
     RECORD.live_bytes.store(bytes as u64, Relaxed);

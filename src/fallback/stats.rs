@@ -23,7 +23,8 @@ macro_rules! stats {
 
 stats! {
     live_blocks live_bytes large_blocks large_bytes resident_bytes released_bytes mapped_bytes
-    guards_placed guards_skipped entropy_bits faults sites wrappers pools
+    guards_placed guards_skipped entropy_bits faults sites wrappers pools sweeps held_bytes
+    held_back_blocks
 }
 
 impl Stats {

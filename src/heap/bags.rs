@@ -1,195 +1,140 @@
-//! Making a bag, with its guards and the slots that it never uses; and unmapping an empty one.
+//! Making a bag, with its guards and the slots that it never uses.
 
-use core::ops::RangeInclusive;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#![allow(unsafe_code)]
 
-use super::Heap;
-use super::ledgers::Ledger;
-use super::owner::Owner;
-use super::pools::Shard;
-use crate::cache::Buffer;
-use crate::crypto::Random;
-use crate::ledger::{BagId, MAX_SLOTS, SizeClass, SlotSet};
-use crate::slot::{Bag, MAX_BAG_BYTES, PoolKey};
-use crate::space::{Cover, GRANULE};
-use crate::sys::pages::{self, Access, Span, round_up};
+use core::sync::atomic::Ordering::Relaxed;
 
-/// A bag that only completes a buffer has words and guards for no less than this.
-const LEAST_BAG: usize = 16 << 10;
+use super::cache::Local;
+use super::crypto::Random;
+use super::slot::{Bag, PoolKey, Slot, bytes};
+use super::space::{Cover, Entry};
+use super::{Heap, Ledger};
+use crate::sys::pages::{self, Span};
 
 impl Heap {
-    /// Enrols a new bag in the pool of `buffer`.
+    /// Enrols another bag for the pools of `key`.
     #[cold]
+    #[inline(never)]
     pub(super) fn add_bag(
         &self,
-        buffer: &Buffer,
+        ledger: &mut Ledger,
+        local: &mut Local,
         key: PoolKey,
-        random: &mut Random,
-    ) -> Option<BagId> {
-        let shard = self.shared.pools.shard(key.class);
-        let vacant = Self::take_vacant_bag(shard, key);
-        // Most pools never need more than their buffer holds.
-        let needed = (buffer.missing_candidates() > 0)
-            .then(|| LEAST_BAG.max((buffer.shortfall(1) + 1) * 3 / 2 * key.class.slot_size()));
-        let granules = match vacant.map(|bag| bag.granules().len / GRANULE) {
-            Some(count) => count..=count,
-            None => bag_granules(key.class, needed, random),
-        };
-        let Some(bag) = self.map_bag(key, vacant, granules, needed) else {
-            vacant.inspect(|bag| Self::put_vacant_bag(shard, bag));
-            return None;
-        };
-
-        let usable = self.choose_usable_slots(bag, random);
-        self.shrink_stash(bag.span().len);
-
-        let mut ledger = self.ledger(shard);
-        if vacant.is_none() {
-            bag.id.store(shard.bags.len() as BagId, Relaxed);
-            // SAFETY: bags are added only under the ledger's lock.
-            unsafe { shard.bags.push_shared(bag, self.arena) }?;
+    ) -> Option<()> {
+        let (bag, span) = self.map_bag(ledger, key)?;
+        let no_inspector = self.shared.inspection.lock();
+        // SAFETY: the span has just been mapped for this bag.
+        unsafe { bag.settle(span.start) };
+        self.choose_usable_slots(bag, local);
+        drop(no_inspector);
+        let entry = Entry::new(bag, Entry::BAG | Entry::IN_REGION | key.class.index());
+        // SAFETY: the span is the bag's, and the entry says that its record is one.
+        unsafe { self.regions().assign(span, entry) };
+        // Many bags of big slots only hold candidates that are never drawn.
+        if !key.class.is_big() {
+            self.place_guards(bag, &mut local.random);
         }
-        bag.pool.store(buffer.pool, Relaxed);
-        ledger.enrol(bag, &usable).map(|()| bag.id.load(Relaxed))
+        ledger.enrol(bag, &local.slots)
     }
 
-    /// A new bag leaves out the pages of its last granule that are not `needed`.
-    fn map_bag(
-        &self,
-        key: PoolKey,
-        vacant: Option<&'static Bag>,
-        granules: RangeInclusive<usize>,
-        needed: Option<usize>,
-    ) -> Option<&'static Bag> {
-        let mut regions = self.regions();
-        let span = regions.place_bag(granules)?;
-        let prepared = self.map.prepare(span, self.arena);
-        let len = needed.map_or(span.len, |needed| {
-            needed.clamp(span.len - GRANULE + 1, span.len)
-        });
-        let new_bag = || Bag::new(key, round_up(len, self.page), self.is_sealed(), self.arena);
-        let Some(bag) = prepared.and_then(|()| vacant.or_else(new_bag)) else {
+    /// Maps a former bag of `key` where it was, or else a new one.
+    fn map_bag(&self, ledger: &mut Ledger, key: PoolKey) -> Option<(&'static Bag, Span)> {
+        let unmapped = &mut ledger.stock(key)?.unmapped;
+        while let Some(&bag) = unmapped.last() {
+            // If the program has mapped something there, the bag is forgotten.
+            let is_mapped = self.regions().map_again(bag.span())?;
+            unmapped.pop();
+            if is_mapped {
+                return Some((bag, bag.span()));
+            }
+        }
+        let span = self.regions().place_bag(key.class.bag_len())?;
+        let bag = ledger.new_bag(key);
+        if bag.is_none() {
             // SAFETY: the span was dealt out just now, and not handed on.
-            unsafe { regions.unmap(span) };
-            return None;
-        };
-        // A vacant header has no seal, and its slots are about to get theirs.
-        let slot_size = key.class.slot_size();
-        self.insist(span.start, || {
-            bag.slot_size() == slot_size && bag.slot_count() * slot_size <= span.len
-        });
-        bag.settle(span.start);
-        self.set_owner(span, Owner::Bag(bag));
-        Some(bag)
+            unsafe { self.regions().unmap(span, Entry::NOBODY) };
+        }
+        Some((bag?, span))
     }
 
-    /// Draws the guards of a new bag, and returns the slots that may be lent.
-    fn choose_usable_slots(&self, bag: &'static Bag, random: &mut Random) -> SlotSet {
-        let mut usable = SlotSet::first(bag.slot_count());
-        for word in &mut usable.0[..bag.slot_count().div_ceil(64)] {
+    /// Draws the guards of a new bag, and leaves in `local.slots` those that may be lent.
+    fn choose_usable_slots(&self, bag: &'static Bag, local: &mut Local) {
+        let (class, whole, page) = (bag.key.class, bag.span(), self.page);
+        let (usable, random) = (&mut local.slots, &mut local.random);
+        let is_whole = |slot: Slot| slot.span().end() <= whole.end();
+        let last = class.slots_in_bag() - 1;
+        usable.reset_to(1..last + usize::from(bag.slot(last).is_some_and(is_whole)));
+        for word in &mut usable.0[..class.slots_in_bag().div_ceil(64)] {
             *word &= !random.mask(self.options.overprovision);
         }
         if !bag.has_bytes() {
-            bag.guards.insert(bag.pages_in(bag.span(), self.page));
-            return usable;
+            return bag.guards.insert(bag.pages_in(whole, page));
         }
-        // The byte before a block is read, so it must lie in the bag and not in a guard.
-        usable.remove(0..1);
         let mut guard = |span: Span| {
-            bag.guards.insert(bag.pages_in(span, self.page));
-            let len = (span.len + 1).min(bag.span().end() - span.start);
-            usable.remove(bag.slots_in(Span { len, ..span }));
+            bag.guards.insert(bag.pages_in(span, page));
+            // The byte before a block is read, so it must not lie in a guard.
+            usable
+                .remove(bag.indices_in(Span::between(span.start, whole.end().min(span.end() + 1))));
         };
         let ratio = self.options.guard_ratio.per_65536() as usize;
-        if bag.slot_size() < 3 * self.page {
-            let pages = bag.span().pages(self.page);
-            pages
+        if class.slot_size() < 3 * page {
+            return (whole.pages(page))
                 .filter(|_| random.below(1 << 16) < ratio)
                 .for_each(guard);
-            return usable;
         }
-        for slot in bag.all_slots() {
-            let inner = Span::between(slot.start, slot.span().end() - 1).inner_pages(self.page);
+        // A whole slot becomes a guard, or the bag would have hardly a slot left.
+        let count = whole.len / class.slot_size();
+        for slot in bag.slots().skip(1).filter(|&slot| is_whole(slot)) {
+            let inner = Span::between(slot.span().start, slot.span().end() - 1).inner_pages(page);
             // A guard is less than its slot's part of the bag, so it is drawn that much more often.
-            let chance = (ratio * bag.span().len / bag.slot_count() / inner.len).min(3 << 14);
-            if random.below(1 << 16) < chance {
+            if random.below(1 << 16) < (ratio * whole.len / count / inner.len).min(3 << 14) {
                 guard(inner);
             }
         }
-        usable
     }
 
-    /// Comes before the first block of `bag`, while the caller has its pool's buffer. Many bags only
-    /// hold candidates that are never drawn, and those cost no system call.
+    /// Comes before the first block of `bag`. The caller keeps it mapped.
     #[inline]
     pub(super) fn place_guards(&self, bag: &Bag, random: &mut Random) {
-        if !bag.guarded.load(Relaxed) {
-            self.place_guards_now(bag, random);
+        if bag.is_guarded.load(Relaxed) || bag.is_guarded.swap(true, Relaxed) {
+            return;
         }
-    }
-
-    #[cold]
-    fn place_guards_now(&self, bag: &Bag, random: &mut Random) {
-        let (guards, mut markers) = (&self.shared.guards, None);
+        let mut markers = None;
         for run in (bag.span()).runs(self.page, |page| bag.has_guard_in(page, self.page)) {
-            let markers = *markers.get_or_insert_with(|| guards.markers_work());
+            let markers = *markers.get_or_insert_with(|| self.guards.markers_work());
             // SAFETY: no slot that touches these pages is ever lent.
-            if unsafe { guards.place(run, markers, random) } == Cover::Protection {
+            if unsafe { self.guards.place(run, markers, random) } == Cover::Protection {
                 bag.protected_guards.fetch_add(1, Relaxed);
             }
         }
-        bag.guarded.store(true, Relaxed);
     }
 
-    /// Unmaps the bags of `shard` that have nothing lent. Partitions keep their addresses for good.
-    pub(super) fn unmap_empty_bags(&self, shard: &Shard, ledger: &mut Ledger) {
-        let _no_inspector = self.shared.inspection.lock();
-        for &bag in shard.bags.iter() {
-            if bag.key.partition == 0 && ledger.dismiss(bag).is_some() {
-                let span = bag.granules();
-                self.set_owner(span, Owner::Nobody);
-                bag.vacate();
-                // SAFETY: no slot of the bag is lent or inspected, and the map has forgotten it.
-                unsafe {
-                    // One mapping is easier to unmap than many, when the kernel is short of them.
-                    let _ = pages::replace(span, Access::None);
-                    self.regions().unmap(span);
-                }
-                let guards = bag.protected_guards.swap(0, Relaxed);
-                self.shared.guards.refund(2 * usize::from(guards));
-                Self::put_vacant_bag(shard, bag);
-            }
+    /// Makes the pages of a small slot resident, or if `all`, those of its bag. Verifying the slot
+    /// would read them first, and so fault twice. The caller has the slot.
+    #[inline(always)]
+    pub(super) fn fault_in(&self, slot: Slot, all: bool) {
+        let (bag, span) = (slot.bag(), slot.span());
+        let needed = Bag::page_bit(span.start) | Bag::page_bit(span.end() - 1);
+        if needed & !bag.populated.load(Relaxed) != 0 {
+            self.populate(slot, if all { u16::MAX } else { needed });
         }
     }
 
-    fn put_vacant_bag(shard: &Shard, bag: &Bag) {
-        bag.vacant.store(true, Release);
-        shard.vacant_bags.fetch_add(1, Relaxed);
-    }
-
-    fn take_vacant_bag(shard: &Shard, key: PoolKey) -> Option<&'static Bag> {
-        (shard.vacant_bags.load(Relaxed) > 0).then_some(())?;
-        let mut bags = shard.bags.iter().filter(|bag| bag.key == key);
-        let bag = bags.find(|bag| bag.vacant.swap(false, Acquire))?;
-        shard.vacant_bags.fetch_sub(1, Relaxed);
-        Some(bag)
-    }
-}
-
-/// The least length of a bag of `class`, and the one to aim for.
-fn bag_granules(
-    class: SizeClass,
-    needed: Option<usize>,
-    random: &mut Random,
-) -> RangeInclusive<usize> {
-    let slots = |count: usize| (count * class.slot_size()).div_ceil(GRANULE);
-    let most = slots(24)
-        .max(3)
-        .min(slots(MAX_SLOTS))
-        .min(MAX_BAG_BYTES / GRANULE);
-    let least = slots(8).min(slots(2).max(most / 2));
-    match needed {
-        Some(bytes) => least..=bytes.div_ceil(GRANULE).clamp(least, most),
-        None => least..=least + random.below(most - least + 1),
+    #[inline(never)]
+    fn populate(&self, slot: Slot, wanted: u16) {
+        let (bag, page) = (slot.bag(), self.page);
+        let missing = wanted & !bag.populated.fetch_or(wanted, Relaxed);
+        if wanted == u16::MAX {
+            let is_missing =
+                |it: Span| missing & Bag::page_bit(it.start) != 0 && !bag.has_guard_in(it, page);
+            bag.span()
+                .runs(page, is_missing)
+                .for_each(|run| _ = pages::populate(run));
+        }
+        // SAFETY: a slot that is lent is accessible.
+        unsafe {
+            bytes::touch(slot.span().start);
+            bytes::touch(slot.span().end() - 1);
+        }
     }
 }

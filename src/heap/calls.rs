@@ -1,16 +1,13 @@
 //! Allocate, free and resize, for any request.
 
+#![allow(unsafe_code)]
+
 use core::ptr::NonNull;
 
-use super::held::{fits_in_place, resize_in_place};
-use super::large::Purpose;
-use super::owner::Owner;
-use super::pools::Supply;
-use super::{Claim, Heap, Request};
-use crate::cache::{Cache, Chores, Local};
-use crate::diagnose::{Block, Fault, FaultKind};
-use crate::slot::{State, Word, WordCell};
-use crate::sys;
+use super::cache::{Cache, Local};
+use super::pool::Supply;
+use super::slot::{PoolKey, Word, WordCell};
+use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request};
 
 /// No address space is this large, and sums of smaller sizes cannot overflow.
 const ABSURD: usize = 1 << 47;
@@ -18,51 +15,94 @@ const ABSURD: usize = 1 << 47;
 impl Heap {
     /// `None` when memory is exhausted.
     #[inline]
-    pub fn allocate(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
-        self.allocate_for(cache, request, Purpose::Ordinary)
-    }
-
-    fn allocate_for(
+    pub fn allocate(
         &self,
         cache: &mut Cache,
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        (request.size < ABSURD && request.align() < ABSURD).then_some(())?;
-        let chores = self.begin(cache, |local| local.allocations.tick(&mut local.random));
-        if chores.sample
-            && request.size != 0
-            && let Some(block) = self.allocate_large(&mut cache.local, request, Purpose::Sample)
+        if request.size >= ABSURD || request.align() >= ABSURD {
+            return None;
+        }
+        self.attempt(cache, request, purpose, Supply::Full)
+            .or_else(|| self.allocate_at_the_limit(cache, request, purpose))
+    }
+
+    #[inline(never)]
+    fn attempt(
+        &self,
+        cache: &mut Cache,
+        request: Request,
+        purpose: Purpose,
+        supply: Supply,
+    ) -> Option<NonNull<u8>> {
+        match self.class_of(request).filter(|_| !purpose.needs_extent()) {
+            Some(class) => self.allocate_in_slot(cache, class, request, supply),
+            None => self.allocate_large(cache, request, purpose),
+        }
+    }
+
+    /// Gives up what is idle, the cheapest first. Entropy and the wait come second to success.
+    #[cold]
+    #[inline(never)]
+    fn allocate_at_the_limit(
+        &self,
+        cache: &mut Cache,
+        request: Request,
+        purpose: Purpose,
+    ) -> Option<NonNull<u8>> {
+        let retry = |cache: &mut Cache, supply| {
+            let purpose = if purpose.needs_extent() {
+                Purpose::Ordinary
+            } else {
+                purpose
+            };
+            self.attempt(cache, request, purpose, supply)
+        };
+        let has_slot = self.class_of(request).is_some();
+        if (self.give_up_idle_space(&mut cache.local) || purpose.needs_extent())
+            && let Some(block) = retry(cache, Supply::Full)
         {
             return Some(block);
         }
-        let class = self.class_of(request);
-        let attempt = |cache: &mut Cache, supply| match class {
-            Some(class) => self.allocate_small(cache, class, request, chores, supply),
-            None => self.allocate_large(&mut cache.local, request, purpose),
+        if has_slot && let Some(block) = retry(cache, Supply::Whatever) {
+            return Some(block);
+        }
+        if !self.reclaim(cache, request.size) {
+            return None;
+        }
+        retry(cache, Supply::Full).or_else(|| retry(cache, Supply::Whatever))
+    }
+
+    /// Twice the number of calls that the exchange which `request` is about to cause will serve, on
+    /// average. Zero if it causes none.
+    pub fn calls_ahead_doubled(&self, cache: &mut Cache, request: Request) -> usize {
+        let (Some(class), partition) = (self.class_of(request), request.partition) else {
+            return 2;
         };
-        attempt(cache, Supply::Full).or_else(|| {
-            self.reclaim(cache, request.size)?;
-            attempt(cache, Supply::Whatever)
-        })
+        match cache.ready_list(PoolKey { class, partition }) {
+            Some(list) if !list.is_empty() => 0,
+            list => {
+                let capacity = list.map_or(0, |list| list.capacity());
+                Self::next_capacity(&cache.local, class, capacity).max(1) + 1
+            }
+        }
     }
 
     /// # Safety
     /// If `address` is a live block, the caller gives it up.
     #[inline]
     pub unsafe fn free(&self, cache: &mut Cache, address: usize, claim: Claim) {
-        let chores = self.begin(cache, |local| local.frees.tick(&mut local.random));
-        match self.owner(address) {
-            Owner::Nobody => cache.local.record(foreign(address)),
-            Owner::Bag(bag) => {
-                if let Some(held) = self.hold_small(&mut cache.local, bag, address, claim) {
-                    self.free_small(cache, held, chores);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.owner(address) {
+                Owner::Nobody => self.refuse(&mut cache.local, None, address),
+                Owner::Slot(slot) => {
+                    if let Some(live) = self.take_slot(&mut cache.local, slot, address, claim) {
+                        self.free_slot(cache, live);
+                    }
                 }
-            }
-            Owner::Large(large) => {
-                if let Some(held) = self.hold_large(&mut cache.local, large, address, claim) {
-                    self.free_large(&mut cache.local, held);
-                }
+                Owner::Large(record) => self.free_large(cache, record, address, claim),
             }
         }
     }
@@ -74,120 +114,80 @@ impl Heap {
     pub unsafe fn resize(
         &self,
         cache: &mut Cache,
-        address: usize,
-        claim: Claim,
+        (address, claim): (usize, Claim),
         request: Request,
+        purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        let chores = self.begin(cache, |local| local.frees.tick(&mut local.random));
-        match self.owner(address) {
+        let slot = match self.owner(address) {
+            Owner::Slot(slot) => slot,
             Owner::Nobody => {
-                cache.local.record(foreign(address));
-                None
+                self.refuse(&mut cache.local, None, address);
+                return None;
             }
-            Owner::Bag(bag) => {
-                let held = self.hold_small(&mut cache.local, bag, address, claim)?;
-                if held.word.state() != State::Damaged && fits_in_place(held, request.size) {
-                    // SAFETY: the block is held, and the new size fits.
-                    return Some(unsafe { resize_in_place(self.checks, held, request.size) });
-                }
-                let moved = self.copy(cache, held.block(), bag.key.partition, request);
-                match moved {
-                    Some(_) => self.free_small(cache, held, chores),
-                    None => held.slot.word().publish(held.word),
-                }
-                moved
+            Owner::Large(record) => {
+                let request = request.at_most(ABSURD);
+                // SAFETY: the caller's promise.
+                return unsafe {
+                    self.resize_large(cache, record, (address, claim), request, purpose)
+                };
             }
-            Owner::Large(large) => {
-                let mut held = self.hold_large(&mut cache.local, large, address, claim)?;
-                if request.size < ABSURD
-                    && let Some(block) = self.resize_large(&mut cache.local, &mut held, request)
-                {
-                    return Some(block);
-                }
-                let moved = self.copy(cache, large.block(), held.partition(), request);
-                match moved {
-                    Some(_) => self.free_large(&mut cache.local, held),
-                    None => held.restore(),
-                }
-                moved
-            }
-        }
-    }
-
-    /// A new block with the contents of `old`, which the caller holds.
-    fn copy(
-        &self,
-        cache: &mut Cache,
-        old: Block,
-        partition: u32,
-        request: Request,
-    ) -> Option<NonNull<u8>> {
-        let purpose = match request.size > old.size {
-            true => Purpose::Growth,
-            false => Purpose::Ordinary,
         };
-        let new = self.allocate_for(
-            cache,
-            Request {
-                partition,
-                ..request
-            },
-            purpose,
-        )?;
-        let kept = old.size.min(request.size);
-        // SAFETY: both blocks are ours, distinct, and at least that long.
-        unsafe { sys::copy(old.start as *const u8, new.as_ptr(), kept) };
-        Some(new)
+        // SAFETY: the caller's promise.
+        let live = unsafe { self.take_slot(&mut cache.local, slot, address, claim) }?;
+        let live = match live.resize(request.size, &self.seams) {
+            Ok(block) => return Some(block),
+            Err(live) => live,
+        };
+        let request = request.within(slot.bag().key.partition);
+        let Some(moved) = self.allocate(cache, request, purpose.after(live.block(), request))
+        else {
+            live.restore();
+            return None;
+        };
+        // SAFETY: the new block is another, of that size.
+        unsafe { live.copy_to(moved, request.size) };
+        self.free_slot(cache, live);
+        Some(moved)
     }
 
-    /// Counts a call, and does the chores that do not depend on its block.
+    /// Makes `cell` `Busy` and returns what it was, if it stands for a block in use at `address`
+    /// that is as claimed. Otherwise records why not.
     #[inline(always)]
-    fn begin(&self, cache: &mut Cache, tick: impl FnOnce(&mut Local) -> Chores) -> Chores {
-        let chores = tick(&mut cache.local);
-        if chores.patrol {
-            self.patrol(&mut cache.local);
-        }
-        chores
-    }
-
-    /// Makes `cell` `Busy`, if it stands for a block in use at `address` that is as claimed.
-    /// Returns what it was.
-    #[inline(always)]
-    pub(super) fn hold(
+    pub(super) fn claim(
         &self,
+        local: &mut Local,
         cell: &WordCell,
         block_of: impl Fn(Word) -> Block,
         address: usize,
         claim: Claim,
-    ) -> Result<Word, Fault> {
+    ) -> Option<Word> {
         loop {
             let word = cell.load();
             let block = block_of(word);
             if !word.is_in_use() || block.start != address {
-                return Err(misuse(word, block, address));
+                self.refuse(local, word.has_block().then_some(block), address);
+                return None;
             }
             if let Some(fault) = claim.objection(block, word.state(), self.options.strict_delete) {
-                return Err(fault);
+                self.record(local, fault);
+                return None;
             }
             if word.is_pinned() {
                 self.wait_for_inspector();
             } else if cell.claim(word) {
-                return Ok(word);
+                return Some(word);
             }
         }
     }
-}
 
-pub(super) fn foreign(address: usize) -> Fault {
-    Fault::new(FaultKind::InvalidFree, address, None)
-}
-
-/// The fault in freeing `address`, which is not the start of a block in use.
-#[cold]
-fn misuse(word: Word, block: Block, address: usize) -> Fault {
-    let known = word.has_block().then_some(block);
-    match known {
-        Some(block) if block.start == address => Fault::new(FaultKind::DoubleFree, address, known),
-        _ => Fault::new(FaultKind::InvalidFree, address, known),
+    /// Records the fault in freeing `address`, which is not the start of a block in use.
+    #[cold]
+    #[inline(never)]
+    fn refuse(&self, local: &mut Local, known: Option<Block>, address: usize) {
+        let kind = match known {
+            Some(block) if block.start == address => FaultKind::DoubleFree,
+            _ => FaultKind::InvalidFree,
+        };
+        self.record(local, Fault::new(kind, address, known));
     }
 }

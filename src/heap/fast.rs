@@ -1,182 +1,116 @@
-//! The common calls: small, at ordinary alignment, with a buffer ready and no chore due.
+//! The fast path: small blocks under the usual checks, while the thread's lists last.
 //!
-//! These take no lock and call no function. At anything unusual they decline, having changed
-//! nothing, and a slower path starts again and says what is wrong.
+//! It takes no lock and makes no call. Whatever it declines, it leaves unchanged for `calls`.
 //!
 //! # Safety
-//! Each needs a heap that `has_fast_path`, and is told as a constant whether that wipes.
+//! Each function needs a heap that `has_fast_path`.
+
+#![allow(unsafe_code)]
 
 use core::ptr::NonNull;
 
-use super::held::{Held, fits_in_place, hand_out, resize_in_place, try_hold};
-use super::{Claim, Heap, Request};
-use crate::cache::{Buffer, Cache, Local};
-use crate::ledger::{ALIGN, Fit};
-use crate::server::Seals;
-use crate::settings::{Metadata, Sites};
-use crate::slot::{Checks, Depth, PoolKey, Slot};
-use crate::sys::prefetch;
-
-/// What a draw is compiled to know.
-#[derive(Clone, Copy)]
-pub(super) struct Drawing {
-    pub checks: Checks,
-    pub fit: Fit,
-    /// With a server, the pool that the slot's seal must name.
-    pub sealed_as: Option<PoolKey>,
-    pub sites: Sites,
-}
+use super::class::{ALIGN, SizeClass};
+use super::slot::{Bag, Checks, Live, PoolKey, Ready, Slot, Witness};
+use super::space::Entry;
+use super::{Cache, Claim, Heap, Request};
 
 impl Heap {
     pub fn has_fast_path(&self) -> bool {
-        let is_plain = self.sites.is_none() && self.options.metadata == Metadata::Local;
-        self.has_routine_path() && is_plain && self.options.canary
+        self.is_usual
+    }
+
+    /// Runs a copy of `work` in which the checks of `class` are constants, if they are the usual.
+    #[inline(always)]
+    pub(super) fn with_checks<T>(&self, class: SizeClass, work: impl FnOnce(Checks) -> T) -> T {
+        match self.is_usual && class.is_small() {
+            // SAFETY: the usual checks need the fastest MAC.
+            true => work(unsafe { Checks::usual(&self.key, &self.options) }),
+            false => work(self.checks(class)),
+        }
     }
 
     #[inline(always)]
     pub unsafe fn try_allocate(
         &self,
-        wipe: bool,
         cache: &mut Cache,
         request: Request,
+        witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
-        let Cache { local, buffers, .. } = cache;
-        let fit = self.classes.fit(request.size)?;
-        let buffer = &mut buffers.plain[fit.class.index()];
-        let ordinary = request.align() == ALIGN && request.partition == 0;
-        (ordinary && buffer.can_draw() && local.allocations.is_quiet()).then_some(())?;
-        // SAFETY: the caller's promise, and the buffer can be drawn from.
+        let class = self
+            .classes
+            .small(request.size)
+            .filter(|_| request.align() == ALIGN)?;
+        let partition = request.partition;
+        let key = PoolKey { class, partition };
+        // SAFETY: the list is that of `key`, and any block of the class fits at any offset.
         unsafe {
-            let drawing = Drawing {
-                checks: self.usual_checks(wipe).with_canary(),
-                fit,
-                sealed_as: None,
-                sites: Sites::Off,
-            };
-            self.try_draw(drawing, buffer, local, request)
+            let checks = Checks::usual(&self.key, &self.options);
+            Ready::hand_out(cache.ready_list(key)?, key, checks, request, witness)
         }
     }
 
-    /// Counts the call, unless it has a chore.
-    ///
-    /// # Safety
-    /// The buffer can be drawn from, and is of the request's class.
-    #[inline(always)]
-    pub(super) unsafe fn try_draw(
-        &self,
-        drawing: Drawing,
-        buffer: &mut Buffer,
-        local: &mut Local,
-        request: Request,
-    ) -> Option<NonNull<u8>> {
-        let Drawing { checks, fit, .. } = drawing;
-        // SAFETY: a slot in a buffer is accessible and ours.
-        unsafe {
-            let quiet = local.allocations.is_quiet();
-            let slot = buffer.peek().slot();
-            let word = slot.word().load();
-            let seal = drawing.sealed_as.map(
-                #[inline(always)]
-                |key| Seals(checks.mac()).of_drawn(slot, word, key),
-            );
-            let mark = checks.mark(slot, word, false);
-            let intact =
-                word.is_vacant() && checks.vacancy_is_intact(slot, word, mark, Depth::Whole);
-            let mut draw = intact.then(|| local.random.try_draw())??;
-            if quiet {
-                local.allocations.pass();
-            }
-            slot.word().seize();
-            Checks::unmark(mark);
-
-            let next = buffer.advance(&mut draw).slot();
-            next.prefetch();
-            seal.inspect(|_| prefetch(next.seal().as_ptr() as usize));
-            let offset = match drawing.sites {
-                Sites::Exact => self.lifelong_offset(checks, slot, word),
-                _ => draw.below(fit.offsets.into()) * ALIGN,
-            };
-            Some(hand_out(checks, slot, seal, word, offset, request))
-        }
-    }
-
-    /// # Safety
-    /// If `address` is a live block and this succeeds, the caller gives it up.
+    /// Declines null. If `address` is a live block and this succeeds, the caller gives it up.
     #[inline(always)]
     pub unsafe fn try_free(
         &self,
-        wipe: bool,
         cache: &mut Cache,
         address: usize,
         claim: Claim,
+        witness: &impl Witness,
     ) -> Option<()> {
-        let Cache { local, buffers, .. } = cache;
-        let (slot, class) = self.plain_slot(local, address, claim)?;
-        let buffer = &mut buffers.plain[class];
-        buffer.has_room().then_some(())?;
-        // SAFETY: the caller's promise, and the buffer has room.
-        unsafe {
-            let checks = self.usual_checks(wipe).with_canary();
-            let held = try_hold(checks, slot, address, claim, false)?;
-            finish_free(checks, local, buffer, held);
-        }
+        let entry = self.map.get(address);
+        // Only small classes ever have room here, and only a mapped bag's entry names one.
+        let room = cache.freed[SizeClass::numbered(entry.0).index()].room()?;
+        // SAFETY: as just said, and the caller's promise.
+        room.put(unsafe { self.take_if_sound(entry, address, claim) }?.take_back(witness));
         Some(())
     }
 
-    /// # Safety
-    /// As for `try_free`.
+    /// As `try_free`, and declines a size of zero. The alignment is the ordinary one.
     #[inline(always)]
     pub unsafe fn try_resize(
         &self,
-        wipe: bool,
         cache: &mut Cache,
-        address: usize,
-        claim: Claim,
+        (address, claim): (usize, Claim),
         size: usize,
+        witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
-        let (slot, class) = self.plain_slot(&cache.local, address, claim)?;
-        cache.buffers.plain[class].has_room().then_some(())?;
-        // SAFETY: the caller's promise. A new block is distinct, and only takes from a buffer.
+        let entry = self.map.get(address);
+        let class = SizeClass::numbered(entry.0).index();
+        cache.freed[class].room()?;
+        // SAFETY: as in `try_free`. The new block is another, of that size.
         unsafe {
-            let checks = self.usual_checks(wipe).with_canary();
-            let held = try_hold(checks, slot, address, claim, false)?;
-            if fits_in_place(held, size) {
-                return Some(resize_in_place(checks, held, size));
-            }
-            let moved = self.try_allocate(wipe, cache, Request::new(size));
-            let moved = held.copy_or_restore(moved, size)?;
-            finish_free(
-                checks,
-                &mut cache.local,
-                &mut cache.buffers.plain[class],
-                held,
-            );
+            let live = match self
+                .take_if_sound(entry, address, claim)?
+                .resize(size, witness)
+            {
+                Ok(block) => return Some(block),
+                Err(live) => live,
+            };
+            let request = Request::new(size).within(live.slot().bag().key.partition);
+            let Some(moved) = self.try_allocate(cache, request, witness) else {
+                live.restore();
+                return None;
+            };
+            live.copy_to(moved, size);
+            cache.freed[class].room()?.put(live.take_back(witness));
             Some(moved)
         }
     }
 
-    /// The slot at `address` and the index of its class, if a free there has no chore.
+    /// `entry` is that of `address`, and of a bag of small slots.
     #[inline(always)]
-    fn plain_slot(&self, local: &Local, address: usize, claim: Claim) -> Option<(Slot, usize)> {
-        claim.prefetch(address);
-        let bag = self.plain_bag(address)?;
-        let slot = bag.slot_at(address)?;
-        local.prefetch_if_draining(slot, address);
-        local
-            .frees
-            .is_quiet()
-            .then_some((slot, bag.key.class.index()))
-    }
-}
-
-/// # Safety
-/// `buffer` is of the block's class, and has room.
-#[inline(always)]
-unsafe fn finish_free(checks: Checks, local: &mut Local, buffer: &mut Buffer, held: Held) {
-    local.frees.pass();
-    // SAFETY: the caller's promise, and a plain slot has bytes.
-    unsafe {
-        buffer.push_back(held.slot.ticket());
-        held.vacate(checks, false);
+    unsafe fn take_if_sound(&self, entry: Entry, address: usize, claim: Claim) -> Option<Live<'_>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bag = &*(entry.record() as *const Bag);
+            let slot = Slot::at(bag, SizeClass::numbered(entry.0), address);
+            Live::take_if_sound(
+                Checks::usual(&self.key, &self.options),
+                slot,
+                address,
+                claim,
+            )
+        }
     }
 }

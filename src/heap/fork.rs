@@ -1,40 +1,42 @@
 //! What `fork` needs of the heap: all its locks, and new random choices for the child.
 
-use super::Heap;
-use crate::cache::Cache;
-use crate::crypto::Random;
+use super::crypto::Random;
+use super::{Cache, Heap};
 use crate::sys::RawLock;
 
 impl Heap {
-    /// Every lock. A thread that holds one takes only those after it.
+    /// Every lock but that of the common cache, which comes first, and a gate's, which come next.
+    /// A thread that holds one takes only those after it.
     pub fn locks(&self) -> impl Iterator<Item = &RawLock> {
-        let shared = self.shared;
-        let common = shared.pools.common.iter().map(|common| common.raw());
-        let ledgers = shared.pools.shards.iter().map(|shard| shard.ledger.raw());
-        common.chain(ledgers).chain([
-            shared.large.idle.raw(),
-            shared.inspection.raw(),
-            shared.regions.raw(),
+        let shards = self.shards.all.iter().map(|shard| shard.raw());
+        let books = self.volumes.iter().map(|volume| volume.accounts.raw());
+        shards.chain(books).chain([
+            self.shared.inspection.raw(),
+            self.shared.large.idle.raw(),
+            self.shared.large.recycler.raw(),
+            self.shared.regions.raw(),
+            self.shared.caches.raw(),
             self.arena.raw_lock(),
-            shared.caches.raw(),
         ])
     }
 
-    /// Moves the parent's generator on, and returns what only the child will use.
+    /// Moves the heap's generator on, and returns bytes that it will not use itself.
     pub fn draw_seed(&self) -> [u8; 32] {
         self.shared.caches.lock().seeder.bytes()
     }
 
-    /// Replaces every generator that a child can reach. `own` is the cache of its one thread.
-    pub fn reseed(&self, seed: [u8; 32], own: Option<&mut Cache>) {
-        let mut seeder = Random::new(seed);
-        self.regions().reseed(seeder.split());
-        self.arena.reseed(seeder.split());
-        if let Some(cache) = own {
-            cache.reseed(seeder.split());
-        }
-        let mut caches = self.shared.caches.lock();
-        caches.seeder = seeder;
-        caches.reseed_idle();
+    /// Replaces every generator that no thread has for its own.
+    pub fn reseed(&self, seed: [u8; 32]) {
+        self.shared.caches.lock().seeder.reseed(seed);
+        let [common, regions, arena] = [(); 3].map(|()| self.draw_seed());
+        self.common.lock().local.random.reseed(common);
+        self.regions().reseed(Random::new(regions));
+        self.arena.reseed(Random::new(arena));
+    }
+
+    /// Gives a child's cache a new generator, and forgets the slots that its parent has drawn too.
+    pub fn redraw(&self, cache: &mut Cache) {
+        cache.local.random.reseed(self.draw_seed());
+        self.return_ready_slots(cache);
     }
 }

@@ -1,31 +1,29 @@
-//! Looking for damage in blocks that other threads may be using: neighbours, and the whole heap.
+//! Looking for damage in slots that other threads may be using: neighbours, freed slots, all.
 //!
 //! A small slot is first read with no lock, and is pinned and read again only if it looks wrong. A
 //! big one is always pinned first, since its next owner may protect its pages.
 
-use super::Heap;
-use crate::cache::Local;
-use crate::diagnose::Fault;
-use crate::ledger::BIG_SLOT;
+#![allow(unsafe_code)]
+
+use super::cache::{Cache, Local};
+use super::class::{CLASS_COUNT, SizeClass};
+use super::pool::Pool;
+use super::slot::{Checks, Depth, PoolKey, Slot, State, Vacant, Word, bytes};
+use super::{BOOKS, Fault, Heap};
 use crate::settings::OnError;
-use crate::slot::{Checks, Depth, Slot, State, Ticket, Word, WordCell, bytes};
 
 /// One step of the patrol checks this many small slots, or as much memory in larger ones.
 const PATROL_STEP: usize = 48;
+/// How much of the newest part of a queue is verified, on patrol and at exit.
+const NEWEST_BYTES: usize = 16 << 10;
+const NEWEST_SLOTS: usize = 16;
 
-/// The next thing to inspect. After the last shard's bags come the large blocks.
+/// The next thing to inspect. After the last book's bags come the large blocks.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Patrol {
-    shard: usize,
+    book: usize,
     record: usize,
     slot: usize,
-}
-
-/// What one move of the patrol came to.
-enum Step {
-    Read { cost: usize },
-    Found(Fault),
-    Finished,
 }
 
 impl Heap {
@@ -34,170 +32,217 @@ impl Heap {
         drop(self.shared.inspection.lock());
     }
 
-    /// Makes `cell` `Busy` once no inspector has it, and returns what it was, if that is vacant.
-    #[inline]
-    pub(super) fn claim_vacant(&self, cell: &WordCell) -> Option<Word> {
-        loop {
-            let word = Some(cell.load()).filter(|word| word.is_vacant())?;
-            if word.is_pinned() {
-                self.wait_for_inspector();
-            } else if cell.claim(word) {
-                return Some(word);
+    /// Records any damage to `slot`. The caller has a slot of its bag, which keeps that mapped.
+    #[inline(never)]
+    pub(super) fn inspect(&self, local: &mut Local, slot: Slot, depth: Depth) {
+        if self.is_suspect(self.checks(slot.bag().key.class), slot, depth) {
+            let _inspector = self.shared.inspection.lock();
+            if let Some(fault) = self.inspect_slot(slot, depth) {
+                self.record(local, fault);
             }
         }
     }
 
-    /// The caller has the slot, which keeps its bag mapped.
-    #[inline(never)]
-    pub(super) fn inspect_neighbours(&self, local: &mut Local, ticket: Ticket) {
-        let slot = ticket.slot();
-        let is_usual = self.has_routine_path() && self.options.wipe && !slot.is_big();
-        // SAFETY: just checked. The usual case is compiled on its own, with no call and no loop.
-        let is_sound = is_usual
-            && unsafe {
-                self.is_sound_beside(slot, -2)
-                    && self.is_sound_beside(slot, -1)
-                    && self.is_sound_beside(slot, 1)
-                    && self.is_sound_beside(slot, 2)
-            };
-        if !is_sound {
-            self.inspect_any_neighbours(local, ticket);
-        }
-    }
-
-    /// # Safety
-    /// The heap `has_routine_path` and wipes, and the slot is not big.
+    /// The caller has the slots, which are small and of `class`.
     #[inline(always)]
-    unsafe fn is_sound_beside(&self, slot: Slot, distance: isize) -> bool {
-        // SAFETY: the caller's promise.
-        let checks = unsafe { self.usual_checks(true) };
-        match slot.beside(distance) {
-            Some(neighbour) => !self.is_suspect(checks, neighbour, false, Depth::Mark),
-            None => true,
-        }
+    pub(super) fn verify_freed(&self, local: &mut Local, class: SizeClass, freed: &[Vacant]) {
+        self.with_checks(
+            class,
+            #[inline(always)]
+            |checks| {
+                for slot in freed.iter().map(|slot| slot.slot_of(class)) {
+                    let mark = checks.mark_in(slot, slot.word().load());
+                    // SAFETY: a slot that is lent is accessible.
+                    if !unsafe { checks.vacancy_is_intact(slot, mark, Depth::Whole) } {
+                        self.inspect(local, slot, Depth::Whole);
+                    }
+                }
+            },
+        );
     }
 
+    /// The caller has the slot.
     #[inline(never)]
-    fn inspect_any_neighbours(&self, local: &mut Local, ticket: Ticket) {
-        let slot = ticket.slot();
-        for neighbour in [-2, -1, 1, 2]
-            .into_iter()
-            .filter_map(|distance| slot.beside(distance))
-        {
-            if self.is_suspect(self.checks, neighbour, slot.is_big(), Depth::Mark) {
-                let _inspector = self.shared.inspection.lock();
-                if let Some(fault) = self.inspect_slot(neighbour, Depth::Mark) {
-                    local.record(Fault {
-                        found_in_passing: true,
-                        ..fault
-                    });
+    pub(super) fn inspect_neighbours(&self, local: &mut Local, slot: Slot) {
+        self.with_checks(
+            slot.bag().key.class,
+            #[inline(always)]
+            |checks| {
+                for distance in [-2, -1, 1, 2] {
+                    if let Some(neighbour) = slot.beside(distance)
+                        && self.is_suspect(checks, neighbour, Depth::Glance)
+                    {
+                        self.inspect(local, neighbour, Depth::Glance);
+                    }
                 }
+            },
+        );
+    }
+
+    /// Inspects what was freed last in one class, and then a little more of the whole heap.
+    #[inline(never)]
+    pub(super) fn patrol(&self, cache: &mut Cache) {
+        let local = &mut cache.local;
+        let classes = (1..=CLASS_COUNT).map(|step| SizeClass::numbered(local.chores.class + step));
+        let is_in_use = |class: &SizeClass| cache.ready[class.index()].capacity() > 0;
+        if let Some(class) = classes.into_iter().find(is_in_use) {
+            local.chores.class = class.index();
+            self.inspect_all(local, cache.freed[class.index()].iter());
+            let mut shard = self.shards.lock(local, class);
+            if let Some(pool) = shard.pools.get_mut(
+                PoolKey {
+                    class,
+                    partition: 0,
+                }
+                .packed(),
+            ) {
+                self.inspect_newest(local, pool);
             }
         }
-    }
-
-    /// Inspects a little more of the heap.
-    #[inline(never)]
-    pub(super) fn patrol(&self, local: &mut Local) {
         let mut patrol = self.shared.inspection.lock();
         if let Some(fault) = self.walk(&mut patrol, PATROL_STEP, Depth::Whole) {
-            local.record(fault);
+            self.record(local, fault);
         }
     }
 
-    /// Every fault in the heap. No lock is held between one and the next.
+    /// Verifies the slots that were freed last, at a bounded cost. For a program that is exiting,
+    /// perhaps from a signal handler or while other threads are stopped, so it waits for no shard.
+    pub fn inspect_latest(&self, cache: &mut Cache) {
+        if self.options.patrol_interval == 0 {
+            return;
+        }
+        self.inspect_all(
+            &mut cache.local,
+            cache.freed.iter().flat_map(|list| list.iter()),
+        );
+        for mut shard in self.shards.all.iter().filter_map(|shard| shard.try_lock()) {
+            let latest = shard.latest.iter().flat_map(|all| all.iter().flatten());
+            self.inspect_all(&mut cache.local, latest);
+            for pool in shard.pools.iter_mut() {
+                self.inspect_newest(&mut cache.local, pool);
+            }
+        }
+    }
+
+    fn inspect_newest(&self, local: &mut Local, pool: &Pool) {
+        let count = pool.key.class.slots_in(NEWEST_BYTES).clamp(1, NEWEST_SLOTS);
+        self.inspect_all(local, pool.queue.newest_first().take(count));
+    }
+
+    fn inspect_all<'a>(&self, local: &mut Local, slots: impl Iterator<Item = &'a Vacant>) {
+        for slot in slots.map(Vacant::slot) {
+            let is_last = slot.bag().key.class == local.chores.last_alone;
+            self.inspect(
+                local,
+                slot,
+                if slot.span().len <= NEWEST_BYTES || is_last {
+                    Depth::Whole
+                } else {
+                    Depth::Glance
+                },
+            );
+        }
+    }
+
+    /// The next fault in the heap, each time it is called. No lock is held in between.
     pub fn faults(&self) -> impl Iterator<Item = Fault> {
         let mut place = Patrol::default();
         core::iter::from_fn(move || {
-            let _unlocked = self.unlock();
             let _inspector = self.shared.inspection.lock();
-            self.walk(&mut place, usize::MAX, Depth::Released)
+            self.walk(&mut place, usize::MAX, Depth::Unused)
         })
     }
 
     /// Goes on until a fault, the end of the heap, or `budget` small slots' worth have been read.
     fn walk(&self, place: &mut Patrol, mut budget: usize, depth: Depth) -> Option<Fault> {
         while budget > 0 {
-            match self.step(place, budget, depth) {
-                Step::Read { cost } => budget = budget.saturating_sub(cost),
-                Step::Found(fault) => {
-                    return Some(Fault {
-                        found_in_passing: true,
-                        ..fault
-                    });
-                }
-                Step::Finished => break,
+            let (cost, fault) = if place.book < BOOKS {
+                self.step_through_bags(place, budget, depth)
+            } else if let Some(record) = self.shared.large.records.get(place.record) {
+                place.record += 1;
+                (16, self.inspect_large(record, depth))
+            } else {
+                *place = Patrol::default();
+                return None;
+            };
+            if fault.is_some() {
+                return fault;
             }
+            budget = budget.saturating_sub(cost);
         }
         None
     }
 
-    #[inline(always)]
-    fn step(&self, place: &mut Patrol, budget: usize, depth: Depth) -> Step {
-        let outcome = |fault: Option<Fault>, cost| fault.map_or(Step::Read { cost }, Step::Found);
-        let Some(shard) = self.shared.pools.shards.get(place.shard) else {
-            let Some(large) = self.shared.large.records.get(place.record) else {
-                *place = Patrol::default();
-                return Step::Finished;
-            };
-            place.record += 1;
-            return outcome(self.inspect_large(large, depth), 4);
+    /// Returns what the step cost, and what it found.
+    fn step_through_bags(
+        &self,
+        place: &mut Patrol,
+        budget: usize,
+        depth: Depth,
+    ) -> (usize, Option<Fault>) {
+        let Some(&bag) = self.bags_of(place.book).get(place.record) else {
+            (place.book, place.record) = (place.book + 1, 0);
+            return (1, None);
         };
-        let Some(bag) = shard.bags.get(place.record) else {
-            (place.shard, place.record) = (place.shard + 1, 0);
-            return Step::Read { cost: 1 };
-        };
-        if place.slot >= bag.slot_count() || !bag.is_mapped() || !bag.has_bytes() {
+        let class = bag.key.class;
+        if place.slot >= class.slots_in_bag() || !bag.is_mapped() || !bag.has_bytes() {
             (place.record, place.slot) = (place.record + 1, 0);
-            return Step::Read { cost: 1 };
+            return (1, None);
         }
-        let (first, cost_each) = (place.slot, bag.slot_size().div_ceil(256));
-        let mut rest = first..first + budget.min(bag.slot_count()).div_ceil(cost_each);
-        let (checks, big) = (self.checks, bag.slot_size() >= BIG_SLOT);
-        let mut slots = rest.by_ref().map_while(|index| bag.slot(index));
-        let suspect = slots.find(|&slot| self.is_suspect(checks, slot, big, depth));
+        let (first, cost_each) = (place.slot, class.slot_size().div_ceil(256));
+        let mut rest = first..first + budget.min(class.slots_in_bag()).div_ceil(cost_each);
+        let suspect = self.with_checks(
+            class,
+            #[inline(always)]
+            |checks| {
+                let mut slots = rest.by_ref().map_while(|index| bag.slot(index));
+                slots.find(|&slot| self.is_suspect(checks, slot, depth))
+            },
+        );
         place.slot = rest.start;
         let fault = suspect.and_then(|slot| self.inspect_slot(slot, depth));
-        outcome(fault, (place.slot - first) * cost_each)
+        ((place.slot - first) * cost_each, fault)
     }
 
-    /// False if the slot is plainly intact, or has nothing to check. Takes no lock.
+    /// False if the slot is plainly intact, or has nothing to check. Its bag stays mapped.
     #[inline(always)]
-    fn is_suspect(&self, checks: Checks, slot: Slot, big: bool, depth: Depth) -> bool {
+    pub(super) fn is_suspect(&self, checks: Checks, slot: Slot, depth: Depth) -> bool {
         let word = slot.word().load();
-        // SAFETY: a small slot that has been lent is accessible while its bag is mapped.
-        self.is_checkable(slot, word, big, depth)
-            && (big || !unsafe { is_intact(checks, slot, word, false, depth) })
+        // SAFETY: a small slot that is checkable is accessible while its bag is mapped.
+        self.is_checkable(checks, slot, word, depth)
+            && (checks.big || !unsafe { checks.slot_is_intact(slot, word, depth) })
     }
 
     #[inline(always)]
-    fn is_checkable(&self, slot: Slot, word: Word, big: bool, depth: Depth) -> bool {
+    fn is_checkable(&self, checks: Checks, slot: Slot, word: Word, depth: Depth) -> bool {
         match word.state() {
             // Programs protect page-aligned blocks, and with them the canary's page.
-            State::Live(_) => !big || slot.block(word).start & (self.page - 1) != 0,
+            State::Live(_) => !checks.big || slot.block(word).start & (self.page - 1) != 0,
             State::Free => true,
-            State::Fresh => depth == Depth::Released && !slot.touches_guard(self.page),
+            State::Fresh if word.has_block() => depth >= Depth::Released,
+            State::Fresh => depth == Depth::Unused && slot.is_accessible(self.page),
             State::Busy | State::Retired | State::Damaged => false,
         }
     }
 
     /// The caller is the inspector.
-    fn inspect_slot(&self, slot: Slot, depth: Depth) -> Option<Fault> {
-        let word = slot.word().load();
-        self.is_checkable(slot, word, slot.is_big(), depth)
-            .then_some(())?;
+    #[inline(never)]
+    pub(super) fn inspect_slot(&self, slot: Slot, depth: Depth) -> Option<Fault> {
+        let (checks, word) = (self.checks(slot.bag().key.class), slot.word().load());
+        if !self.is_checkable(checks, slot, word, depth) {
+            return None;
+        }
         // SAFETY: a pinned slot stays accessible: only a small one can be seized for a new block.
-        let fault = slot.word().examine(word, || unsafe {
-            if is_intact(self.checks, slot, word, slot.is_big(), depth) {
-                None
-            } else if word.is_vacant() {
-                Some(self.checks.describe_vacancy(slot, word))
-            } else {
-                self.checks
-                    .examine_edges(slot.block(word), slot.with_byte_before())
+        let mut fault = slot.word().examine(word, || unsafe {
+            let block = slot.block(word);
+            match checks.slot_is_intact(slot, word, depth) {
+                true => None,
+                false if word.is_vacant() => Some(checks.describe_vacancy(slot, word)),
+                false => checks.examine_room(block, checks.room(slot, block)),
             }
-        });
-        fault.map(|fault| self.mend_borders(slot, fault))
+        })?;
+        fault.found_in_passing = true;
+        Some(self.mend_borders(slot, fault))
     }
 
     /// A slot's last byte is also the byte before the next one's block. If the program is to carry
@@ -205,73 +250,12 @@ impl Heap {
     #[cold]
     pub(super) fn mend_borders(&self, slot: Slot, fault: Fault) -> Fault {
         let changed = fault.changed.clone().unwrap_or_default();
-        for border in [slot.start - 1, slot.span().end() - 1] {
+        for border in [slot.span().start - 1, slot.span().end() - 1] {
             if self.options.on_error == OnError::Log && changed.contains(&border) {
                 // SAFETY: the byte has just been read, and no block ever covers it.
                 unsafe { bytes::store(border, 0_u8) };
             }
         }
         fault
-    }
-}
-
-/// # Safety
-/// The slot `is_checkable`, and is accessible.
-#[inline(always)]
-unsafe fn is_intact(checks: Checks, slot: Slot, word: Word, big: bool, depth: Depth) -> bool {
-    let block = slot.block(word);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match word.is_vacant() {
-            true => {
-                let word = if depth == Depth::Released {
-                    slot.recall(word)
-                } else {
-                    word
-                };
-                checks.vacancy_is_intact(slot, word, checks.mark(slot, word, big), depth)
-            }
-            false => checks.edges_are_intact(block, checks.tag(block)),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::thread;
-
-    use super::*;
-    use crate::heap::{Claim, Request, owner::Owner};
-    use crate::settings::Options;
-
-    /// Otherwise the slot's next owner could protect the pages that the inspector is reading.
-    #[test]
-    fn releasing_a_big_slot_respects_the_inspector() {
-        let options = Options::new().quarantine(crate::settings::Quarantine::Off);
-        let heap = Heap::create(&options.patrol_interval(0), [0; 32]).unwrap();
-        let cache = heap.take_cache().unwrap();
-        let address = heap
-            .allocate(cache, Request::new(100_000))
-            .unwrap()
-            .addr()
-            .get();
-        // SAFETY: the block is not used again.
-        unsafe { heap.free(cache, address, Claim::MALLOC) };
-        let Owner::Bag(bag) = heap.owner(address) else {
-            panic!("not in a bag");
-        };
-        let cell = bag.slot_at(address).unwrap().word();
-        let (inspector, mut trimmer) = (heap.shared.inspection.lock(), None);
-        cell.examine(cell.load(), || {
-            let trimmer = trimmer.insert(thread::spawn(|| heap.trim(cache)));
-            while !trimmer.is_finished() && !heap.shared.inspection.raw().is_awaited() {
-                thread::yield_now();
-            }
-            assert!(cell.load().is_pinned());
-            None::<Fault>
-        });
-        drop(inspector);
-        trimmer.unwrap().join().unwrap();
-        assert_eq!(cell.load().state(), State::Fresh);
     }
 }

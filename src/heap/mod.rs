@@ -1,192 +1,144 @@
-//! Allocate, free and resize: the story that calls everything below.
+//! The core: it allocates, frees and resizes, and names no mode.
 //!
-//! A call tries `fast`, then `routine`, then `calls`, which serves any. Nothing here dies:
-//! a fault is left in the caller's cache, and the call carries on safely. The exception is a broken
-//! seal or a lost server, after which nothing is safe.
+//! ```text
+//! thread    malloc <- [ready]                        [freed] <- free      `cache`, no lock
+//!                        ^                              |                 `exchange`
+//! pool      draw at random from the candidates <- queue (FIFO)            `pool`, in a `shard`
+//!                        ^                              |
+//! ledger    bags, bitmaps, guards, pages                                  `books`, `bags`
+//! ```
+//!
+//! A call tries `fast`, and then `calls`, which serves any. Nothing here dies: a fault is left in
+//! the caller's cache, and the call carries on safely.
 
-#![allow(unsafe_code)]
-
-#[cfg(any(test, fuzzing))]
-mod audit;
 mod bags;
-mod bounds;
-mod caches;
+mod books;
+mod cache;
 mod calls;
-mod census;
-mod explain;
+pub(crate) mod class;
+pub(crate) mod crypto;
+mod exchange;
 mod fast;
+mod fault;
 mod fork;
-mod held;
-mod history;
 mod inspect;
 mod large;
-mod ledgers;
-mod loans;
-mod owner;
-mod pool_census;
-mod pools;
+pub(crate) mod ledger;
+mod lookup;
+mod pool;
 mod release;
 mod request;
-mod routine;
-mod small;
-#[cfg(test)]
-mod tampering;
+mod seams;
+mod shard;
+pub(crate) mod slot;
+mod slots;
+pub(crate) mod space;
+
+use core::sync::atomic::{AtomicBool, AtomicIsize};
 
 use crossbeam_utils::CachePadded;
 
+pub(crate) use self::books::{BOOKS, Ledger};
+pub(crate) use self::cache::{Cache, Faults};
+pub use self::fault::{Access, Block, Fault, FaultKind};
+pub(crate) use self::large::{Large, Purpose};
+pub(crate) use self::lookup::Owner;
+pub use self::lookup::Totals;
 pub use self::request::{Claim, Request};
-use self::{caches::Caches, inspect::Patrol, large::LargeBlocks, pools::Pools};
-use crate::crypto::{MacKey, Random};
-use crate::diagnose::{self, Journal};
-use crate::ledger::Classes;
-use crate::server::{Link, SealedGuard, SealedLock, Seals};
-use crate::settings::{Metadata, Options, Sites};
-use crate::site::Classifier;
-use crate::slot::Checks;
-use crate::space::{AddressMap, Arena, Guards, Regions};
-use crate::sys::pages::{self, Span, round_up};
-use crate::sys::pkey::{Key, Unlocked};
-use crate::sys::{Errno, Lock};
+pub(crate) use self::seams::{Gate, Keeper, Rules, Seams};
+use self::{books::Volume, cache::Caches, inspect::Patrol, large::LargeBlocks, shard::Shards};
+use self::{class::Classes, class::SizeClass, seams::Sealed, slot::Checks};
+use self::{crypto::MacKey, crypto::Random, space::AddressMap, space::Arena};
+use self::{space::Guards, space::Regions};
+use crate::settings::Options;
+use crate::sys::{Lock, pages};
 
-/// The keys and settings. They lie on a page of their own, which is read-only.
+/// The keys and settings. It never changes, so its owner keeps it on a read-only page.
 #[repr(C)]
 pub(crate) struct Heap {
     /// First, so that the fast path finds it at no cost.
     key: MacKey,
-    checks: Checks,
-    classes: Classes,
+    pub classes: Classes,
     map: AddressMap,
-    page: usize,
-    /// Under `metadata=pkey`, the key of everything but this page.
-    pkey: Key,
-    /// Under `metadata=server`, the way to the server.
-    link: Option<Link>,
-    arena: &'static Arena,
+    /// Whether small slots have the checks that the fast path is compiled for.
+    is_usual: bool,
+    pub page: usize,
+    pub arena: &'static Arena,
+    pub guards: &'static Guards,
+    seams: Seams,
+    volumes: &'static [CachePadded<Volume>; BOOKS],
+    shards: Shards,
+    /// For threads that have no cache of their own.
+    pub common: &'static Lock<&'static mut Cache>,
     shared: &'static Shared,
     pub options: Options,
-    /// `None` under `sites=off`.
-    pub sites: Option<Classifier>,
 }
 
 /// What changes, and any thread may reach. `fork` lists the locks in the order they are taken.
 struct Shared {
-    pools: Pools,
-    large: LargeBlocks,
-    /// Held by the one inspector, and by whoever unmaps a bag.
+    /// Held by the one inspector, and by whoever releases or moves a bag.
     inspection: CachePadded<Lock<Patrol>>,
-    regions: SealedLock<Regions>,
+    large: LargeBlocks,
+    regions: Sealed<Regions>,
     caches: Lock<Caches>,
-    guards: Guards,
-    journal: Journal,
+    /// The bytes of the slots that have left their pools, as far as threads have told.
+    bytes_out: CachePadded<AtomicIsize>,
+    /// Whether the program has asked that no page go back to the kernel unbidden.
+    keeps_pages: AtomicBool,
+    /// Whether any slot has been drawn for a partition.
+    has_partitions: AtomicBool,
 }
 
 impl Heap {
-    pub fn create(options: &Options, seed: [u8; 32]) -> Option<&'static Self> {
-        let mut random = Random::new(seed);
-        let page = pages::page_size();
-        let pkey = match options.metadata {
-            Metadata::Pkey => Key::allocate().unwrap_or_else(|Errno(error)| {
-                diagnose::stop(format_args!(
-                    "metadata=pkey: this machine has no memory protection key to give (errno {error})"
-                ))
-            }),
-            _ => Key::NONE,
-        };
-        let _unlocked = pkey.unlock();
-        let arena = Arena::new(random.split(), pkey);
-        let heap = arena.and_then(|arena| Self::build(options, page, pkey, arena, random));
-        if heap.is_none() {
-            // SAFETY: nothing refers to the arena, and only its pages had the key.
-            unsafe {
-                arena.inspect(|&arena| Arena::destroy(arena));
-                pkey.free();
-            }
-        }
-        // SAFETY: no other thread knows of the heap.
-        heap.inspect(|heap| unsafe { heap.start_server() })
-    }
-
-    /// Lets this thread reach the metadata, which a cache and a lock are part of.
-    #[inline(always)]
-    pub fn unlock(&self) -> Unlocked {
-        self.pkey.unlock()
-    }
-
-    fn regions(&self) -> SealedGuard<'_, Regions> {
-        self.shared.regions.lock(self.seals())
-    }
-
-    fn build(
+    pub fn new(
         options: &Options,
-        page: usize,
-        pkey: Key,
         arena: &'static Arena,
+        seams: Seams,
         mut random: Random,
-    ) -> Option<&'static Self> {
-        let key = MacKey::new(random.bytes());
-        let sites = match options.sites {
-            Sites::Off => None,
-            sites => Some(Classifier::new(
-                sites,
-                [random.word(), random.word()],
-                arena,
-            )?),
-        };
-        let link = match options.metadata {
-            Metadata::Server => Some(Link::new(arena, page)?),
-            _ => None,
-        };
-        let seals = link.as_ref().map(|_| Seals(key.mac()));
-        let regions = Regions::new(arena, random.split());
-        let shared = arena.keep(Shared {
-            pools: Pools::new(arena)?,
-            large: LargeBlocks::new(seals),
-            inspection: CachePadded::default(),
-            regions: SealedLock::new(regions, seals),
-            caches: Lock::new(Caches::new(random)),
-            guards: Guards::new(options.guard_markers),
-            journal: Journal::default(),
-        })?;
-        let len = round_up(size_of::<Self>(), page);
-        let home = arena.allocate_aligned(len, page)?.cast::<Self>().as_ptr();
-        let start = home as usize;
-        // SAFETY: `home` is fresh, and has its pages to itself. A `Heap` is never written again.
-        unsafe {
-            (&raw mut (*home).key).write(key);
-            let checks = Checks::new((*home).key.mac(), options);
-            home.write(Self {
-                key: (&raw const (*home).key).read(),
-                checks,
-                classes: Classes::new(options.offset_reserve),
-                map: AddressMap::new(arena)?,
-                page,
-                pkey,
-                link,
-                arena,
-                shared,
-                options: *options,
-                sites,
-            });
-            pkey.publish(Span { start, len }).ok()?;
-            Some(&*home)
+    ) -> Option<Self> {
+        slot::detect_processor();
+        if options.huge_pages {
+            arena.prefer_huge_pages();
         }
+        let (key, map) = (MacKey::new(random.bytes()), AddressMap::new(arena)?);
+        let guards = arena.keep(Guards::new(options.guard_markers))?;
+        let regions = Regions::new(arena, map, guards, random.split());
+        let common = Cache::new(arena, random.bytes(), 0)?;
+        Some(Self {
+            is_usual: Checks::new(&key, options, SizeClass::numbered(1)).are_usual(),
+            key,
+            classes: Classes::new(options.offset_reserve),
+            map,
+            page: pages::page_size(),
+            arena,
+            guards,
+            seams,
+            volumes: arena.keep_array(|_| CachePadded::new(Volume::new(arena)))?,
+            shards: Shards::new(arena)?,
+            common: arena.keep(Lock::new(common))?,
+            shared: arena.keep(Shared {
+                inspection: CachePadded::default(),
+                large: LargeBlocks::new(&seams),
+                regions: Sealed::new(regions, &seams),
+                caches: Lock::new(Caches::new(random)),
+                bytes_out: CachePadded::default(),
+                keeps_pages: AtomicBool::new(false),
+                has_partitions: AtomicBool::new(false),
+            })?,
+            options: *options,
+        })
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    pub fn rules(&self) -> &Rules {
+        &self.seams.rules
+    }
 
-    #[test]
-    fn the_keys_and_settings_are_read_only() {
-        let heap = Heap::create(&Options::new(), [0; 32]).unwrap();
-        // The kernel refuses to fill a buffer that cannot be written.
-        let is_writable = |address: *const u8| {
-            // SAFETY: if this succeeds the test fails, and the heap is not used again.
-            unsafe { libc::getrandom(address.cast_mut().cast(), 1, 0) == 1 }
-        };
-        assert!(!is_writable((&raw const heap.key).cast()));
-        assert!(!is_writable((&raw const heap.options).cast()));
-        assert!(is_writable(heap.arena.allocate(1).unwrap().as_ptr()));
+    #[inline(always)]
+    fn checks(&self, class: SizeClass) -> Checks<'_> {
+        Checks::new(&self.key, &self.options, class)
+    }
+
+    fn regions(&self) -> impl core::ops::DerefMut<Target = Regions> {
+        self.shared.regions.lock(&self.seams)
     }
 }

@@ -1,191 +1,177 @@
-//! Giving memory back to the kernel: idle pages as a rule, and address space when it runs out.
+//! Giving pages and address space back to the kernel. Whatever goes is verified first.
+
+#![allow(unsafe_code)]
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::Heap;
-use super::ledgers::Ledger;
-use crate::cache::{Buffer, Cache, Local};
-use crate::ledger::{BIG_SLOT, SlotSet};
-use crate::slot::{Bag, Checks, Slot, State, Ticket, Word, bytes};
-use crate::space::Arena;
-use crate::sys::pages::{self, Advice, Span, round_up};
-
-/// Without a limit on `pool_bytes`, slots from this size up are too many to keep resident.
-const RELEASED_WHEN_UNLIMITED: usize = 64 << 10;
-const POPULATED_AHEAD: usize = 32 << 10;
-
-/// Removes a slot that a buffer can do without.
-pub(super) type Spare = fn(&mut Buffer) -> Option<Ticket>;
+use super::cache::{Cache, Local};
+use super::class::SizeClass;
+use super::ledger::Urge;
+use super::slot::{Bag, Depth, Slot, State};
+use super::space::Entry;
+use super::{BOOKS, Heap, Ledger};
+use crate::sys::pages::{self, Advice, Span};
 
 impl Heap {
-    /// Releases every page that can go while freed slots and blocks keep waiting. False if no bag
-    /// had any.
+    /// Gives back every idle page, but for those of pools in steady use. False if there were none.
     pub fn trim(&self, cache: &mut Cache) -> bool {
-        self.release_all(cache, Buffer::pop_spare)
-    }
-
-    /// Gives up all that is idle, after the kernel has refused memory for `wanted` bytes. `None`
-    /// if that could not help, so that an absurd request cannot cut a quarantine short.
-    #[cold]
-    pub fn reclaim(&self, cache: &mut Cache, wanted: usize) -> Option<()> {
-        let beyond_ours = wanted.saturating_sub(self.regions().mapped());
-        pages::would_grant(beyond_ours).then_some(())?;
-        self.release_all(cache, Buffer::pop_any);
-        for shard in self.shared.pools.shards {
-            self.unmap_empty_bags(shard, &mut self.ledger(shard));
+        for freed in &mut cache.freed {
+            self.hand_in(&mut cache.local, freed);
         }
-        self.unmap_idle_extents(&mut cache.local);
-        self.regions().give_up_unused();
-        Some(())
-    }
-
-    /// Unmaps what `reclaim` has left, and the metadata.
-    ///
-    /// # Safety
-    /// Neither the heap nor any block of it is used again.
-    pub unsafe fn destroy(heap: *const Self) {
-        // SAFETY: the caller's promise. The arena goes last, as it holds everything else.
-        unsafe {
-            let (pkey, arena, shared) = ((*heap).pkey, (*heap).arena, (*heap).shared);
-            let _unlocked = pkey.unlock();
-            let bags = shared.pools.bags().map(|bag| bag.granules());
-            let extents = shared.large.records.iter().map(|record| record.span());
-            bags.chain(extents).for_each(|span| pages::unmap(span));
-            (*heap).link.iter().for_each(|link| link.disconnect());
-            Arena::destroy(arena);
-            pkey.free();
-        }
-    }
-
-    fn release_all(&self, cache: &mut Cache, spare: Spare) -> bool {
-        self.empty_cache(cache, spare);
-        self.empty_idle_caches(&mut cache.local, spare);
-        let local = &mut cache.local;
-        for common in self.shared.pools.common {
-            common
+        for shard in self.shards.all {
+            shard
                 .lock()
-                .buffers()
-                .for_each(|buffer| self.empty_buffer(local, buffer, spare));
+                .drain(self, &mut cache.local, |pool| pool.outlasts_trim());
         }
-        let mut released = false;
-        for shard in self.shared.pools.shards {
-            let mut ledger = self.ledger(shard);
-            ledger.sweep();
-            while self.release_next_bag(local, &mut ledger) {
-                released = true;
-            }
-        }
-        self.shrink_stash(usize::MAX);
-        released
+        self.release_everywhere(&mut cache.local, Urge::Pages) | self.drop_recycled_pages()
     }
 
-    pub(super) fn empty_cache(&self, cache: &mut Cache, spare: Spare) {
-        while let Some(ticket) = cache.lobbies.pop_any() {
-            self.leave_lobby(cache, ticket);
+    /// From now on, gives pages back only to `trim`, or at a limit.
+    pub fn keep_pages(&self) {
+        self.shared.keeps_pages.store(true, Relaxed);
+    }
+
+    /// Faults in every bag and large block. `mlockall` stops at a mapping's first guard marker.
+    pub fn populate_all(&self) {
+        // Keeps the bags where they are. A large block that goes meanwhile costs only an error.
+        let _inspector = self.shared.inspection.lock();
+        for bag in self.bags() {
+            let is_open = |page| !bag.has_guard_in(page, self.page);
+            bag.span()
+                .runs(self.page, is_open)
+                .for_each(|run| _ = pages::populate(run));
         }
-        for buffer in cache.buffers.iter_mut() {
-            self.empty_buffer(&mut cache.local, buffer, spare);
+        for record in self
+            .large_records()
+            .iter()
+            .filter(|it| it.word.load().is_in_use())
+        {
+            let _ = pages::populate(record.block().pages(self.page));
         }
     }
 
-    fn empty_buffer(&self, local: &mut Local, buffer: &mut Buffer, spare: Spare) {
-        while self.give_batch(local, core::iter::from_fn(|| spare(buffer))) {}
+    /// Unmaps what no pool or block has. False if there was nothing.
+    pub(super) fn give_up_idle_space(&self, local: &mut Local) -> bool {
+        let before = self.regions().mapped();
+        self.release_everywhere(local, Urge::Space);
+        let had_pages = self.give_up_idle_extents(local);
+        let mut regions = self.regions();
+        regions.give_up_unused();
+        had_pages || regions.mapped() < before
     }
 
-    /// Releases the idle pages of the bag that the ledger names. False if it names none.
-    pub(super) fn release_next_bag(&self, local: &mut Local, ledger: &mut Ledger) -> bool {
-        let mut lent = SlotSet::EMPTY;
-        let Some(bag) = ledger.release(&mut lent) else {
+    /// Empties every pool, and unmaps all that it can. False if `needed` bytes cannot be had.
+    pub fn reclaim(&self, cache: &mut Cache, needed: usize) -> bool {
+        let mapped = self.regions().mapped();
+        if !pages::would_grant(needed.saturating_sub(mapped)) {
             return false;
-        };
-        if !bag.has_bytes() {
-            return true;
         }
-        let populated_to = bag.span().start + bag.populated.swap(0, Relaxed) as usize;
-        let slots = |span| bag.slots_in(span).filter_map(|index| bag.slot(index));
-        // The byte before a lent slot is part of its checks.
-        let is_idle = |page: Span| {
-            !lent.has_any(bag.slots_in(Span {
-                len: page.len + 1,
-                ..page
-            }))
-        };
-        let is_used = |slot: Slot| slot.word().load().state() == State::Free;
-        // Pages that were released before are left alone, as verifying them would fault them in.
-        let can_go =
-            |page: Span| is_idle(page) && (page.start < populated_to || slots(page).any(is_used));
-        for run in bag.span().runs(self.page, can_go) {
-            self.make_run_fresh(local, bag, run);
-            // SAFETY: none of the run's slots is lent, nor can be while the ledger is locked.
-            let _ = unsafe { pages::advise(run, Advice::Discard) };
+        self.empty_lists(cache);
+        for shard in self.shards.all {
+            shard.lock().drain(self, &mut cache.local, |_| false);
         }
-        let words = bag.words().inner_pages(self.page);
-        if words.len > 0 && !lent.has_any(0..bag.slot_count()) {
-            bag.become_forgetful();
-            // SAFETY: every word there is `Fresh` or `Retired`, and zero is `Fresh`.
-            let _ = unsafe { pages::advise(words, Advice::Discard) };
-        }
+        self.give_up_idle_space(&mut cache.local);
         true
     }
 
-    /// `slot` is freed, and in no buffer.
-    pub(super) fn release_if_unlimited(&self, local: &mut Local, slot: Slot) {
-        if self.options.pool_bytes == usize::MAX && slot.span().len >= RELEASED_WHEN_UNLIMITED {
-            self.make_fresh(local, slot);
-            // SAFETY: the pages are the slot's alone.
-            let _ = unsafe { pages::advise(slot.span().inner_pages(self.page), Advice::Discard) };
-        }
+    pub(super) fn release_everywhere(&self, local: &mut Local, urge: Urge) -> bool {
+        let classes = SizeClass::all().take(BOOKS);
+        classes.fold(false, |any, class| {
+            any | self.release(&mut self.ledger(class), local, urge)
+        })
     }
 
-    /// Does `make_fresh` for each slot of `run`, all at once if they should be zero and are.
-    fn make_run_fresh(&self, local: &mut Local, bag: &'static Bag, run: Span) {
-        let slots = bag.slots_in(run).filter_map(|index| bag.slot(index));
-        let mut pages = run.pages(self.page);
-        // SAFETY: a page of a bag is accessible unless it is a guard.
-        let is_clean =
-            |page| bag.has_guard_in(page, self.page) || unsafe { bytes::is_long_zero(page) };
-        if !self.checks.wipes() || bag.slot_size() >= BIG_SLOT || !pages.all(is_clean) {
-            return slots.for_each(|slot| self.make_fresh(local, slot));
+    /// False if no page was released.
+    #[inline(never)]
+    pub(super) fn release(&self, ledger: &mut Ledger, local: &mut Local, urge: Urge) -> bool {
+        let (mut any, is_forbidden) = (false, self.shared.keeps_pages.load(Relaxed));
+        while !(urge == Urge::Surplus && is_forbidden)
+            && let Some(bag) = ledger.release(urge, &mut local.slots)
+        {
+            let _inspector = self.shared.inspection.lock();
+            any |= (local.slots.is_empty() && self.unmap_bag(ledger, local, bag).is_some())
+                || self.release_pages(local, bag);
         }
-        for cell in slots.map(Slot::word) {
-            let word = cell.load();
-            if word.state() == State::Free {
-                cell.publish(word.with(State::Fresh));
-            }
-        }
+        any
     }
 
-    /// Verifies a slot that no other thread can draw, and lets it survive the loss of its pages.
-    fn make_fresh(&self, local: &mut Local, slot: Slot) {
-        let word = slot.recall(slot.word().load());
-        let unused =
-            word == Word::FRESH || (word == Word::FORGOTTEN && slot.touches_guard(self.page));
-        let Some(word) = (!unused).then(|| self.occupy(slot)).flatten() else {
-            return;
+    /// Discards the pages that have been used, and that no slot in `local.slots` needs.
+    fn release_pages(&self, local: &mut Local, bag: &'static Bag) -> bool {
+        let (whole, mut any) = (bag.span(), false);
+        let mut rest = whole;
+        while bag.has_bytes() {
+            let is_idle = |page: Span| {
+                // A lent slot needs the byte before it too.
+                let needed = Span::between(page.start, whole.end().min(page.end() + 1));
+                let is_freed = |slot: Slot| slot.word().load().state() == State::Free;
+                !local.slots.has_any(bag.indices_in(needed))
+                    && !bag.has_guard_in(page, self.page)
+                    && (bag.is_populated(page) || bag.slots_in(page).any(is_freed))
+            };
+            let Some(run) = rest.runs(self.page, is_idle).next() else {
+                break;
+            };
+            self.verify_before_release(local, bag, run);
+            bag.note_released(run);
+            // SAFETY: no slot that touches these pages is lent.
+            any |= unsafe { pages::advise(run, Advice::Discard) }.is_ok();
+            rest = Span::between(run.end(), whole.end());
+        }
+        any
+    }
+
+    /// Makes `Fresh` each slot in `span`, or retires it. None is lent, and we are the inspector.
+    fn verify_before_release(&self, local: &mut Local, bag: &'static Bag, span: Span) {
+        self.with_checks(
+            bag.key.class,
+            #[inline(always)]
+            |checks| {
+                for slot in bag.slots_in(span) {
+                    if self.is_suspect(checks, slot, Depth::Released)
+                        && let Some(fault) = self.inspect_slot(slot, Depth::Released)
+                    {
+                        self.record(local, fault);
+                    }
+                    let word = slot.word().load();
+                    if word.state() == State::Free {
+                        // SAFETY: nobody has the slot, and nobody else can confirm a suspicion.
+                        checks
+                            .mark_in(slot, word)
+                            .inspect(|mark| unsafe { mark.remove() });
+                        slot.word().publish(word.with(State::Fresh));
+                    }
+                }
+            },
+        );
+    }
+
+    /// Unmaps a bag that has nothing lent. It keeps its address, where it may be mapped again.
+    fn unmap_bag(&self, ledger: &mut Ledger, local: &mut Local, bag: &'static Bag) -> Option<()> {
+        let span = bag.span();
+        let mut regions = self.regions();
+        let keeps_address = bag.key.partition == 0 || regions.can_own_unmapped();
+        if !keeps_address || !regions.can_unmap(span) {
+            return None;
+        }
+        drop(regions);
+        self.verify_before_release(local, bag, span);
+        if bag
+            .slots()
+            .any(|slot| slot.word().load().state() == State::Retired)
+        {
+            return None;
+        }
+        ledger.stock(bag.key)?.unmapped.make_room(self.arena)?;
+        ledger.dismiss(bag)?;
+        ledger.stock(bag.key)?.unmapped.room()?.put(bag);
+        bag.unsettle();
+        self.guards
+            .count_mappings(-2 * bag.protected_guards.swap(0, Relaxed) as isize);
+        // SAFETY: no slot of the bag is lent or inspected, and the entry names its record.
+        unsafe {
+            self.regions()
+                .unmap(span, Entry::new(bag, Entry::FORMER_BAG))
         };
-        let word = slot.recall(word);
-        let mark = self.checks.mark(slot, word, slot.is_big());
-        if !self.verify_vacancy(local, slot, word, mark) {
-            return;
-        }
-        // SAFETY: the slot is `Busy`.
-        unsafe { Checks::unmark(mark) };
-        slot.word().publish(word.with(State::Fresh));
-    }
-
-    /// Faults in a bag as far as `slot` and a little further, at half the cost of a fault for each
-    /// page. Huge pages would gain nothing lasting, since the guards split them.
-    #[inline]
-    pub(super) fn populate_through(&self, slot: Slot) {
-        let (bag, span) = (slot.bag, slot.bag.span());
-        let start = span.start + bag.populated.load(Relaxed) as usize;
-        if start < slot.span().end() && bag.has_bytes() && !slot.is_big() {
-            let end = round_up(slot.span().end() + POPULATED_AHEAD, self.page).min(span.end());
-            let is_open = |page| !bag.has_guard_in(page, self.page);
-            Span::between(start, end)
-                .runs(self.page, is_open)
-                .for_each(pages::populate);
-            bag.populated.store((end - span.start) as u32, Relaxed);
-        }
+        Some(())
     }
 }

@@ -1,8 +1,8 @@
 //! What a caller asks for, and what it says of a block that it gives back.
 
-use crate::diagnose::{Block, Fault, FaultKind, Partition};
-use crate::ledger::ALIGN;
-use crate::slot::{Family, State};
+use super::class::ALIGN;
+use super::slot::{Family, State};
+use super::{Block, Fault, FaultKind};
 use crate::sys;
 
 /// A block that a program asks for.
@@ -11,11 +11,12 @@ use crate::sys;
 pub struct Request {
     /// In bytes.
     pub size: usize,
+    /// Of the alignment that was asked for. Zero if none was.
     pub(super) align_log: u8,
     /// Whether the contents must be zero.
     pub zeroed: bool,
     pub(super) family: Family,
-    /// Zero for none, even for those that programs name, and odd for call sites.
+    /// Zero for none, and even for those that programs name.
     pub(crate) partition: u32,
 }
 
@@ -28,7 +29,7 @@ impl Request {
     pub const fn new(size: usize) -> Self {
         Self {
             size,
-            align_log: ALIGN.ilog2() as u8,
+            align_log: 0,
             zeroed: false,
             family: Family::Malloc,
             partition: 0,
@@ -38,14 +39,18 @@ impl Request {
     /// `align` is a power of two.
     #[inline(always)]
     pub const fn aligned(self, align: usize) -> Self {
-        let align_log = if align > ALIGN { align } else { ALIGN }.trailing_zeros() as u8;
+        let align_log = align.trailing_zeros() as u8;
         Self { align_log, ..self }
     }
 
     /// A power of two, at least 16.
     #[inline(always)]
     pub const fn align(self) -> usize {
-        1 << self.align_log
+        if self.align_log > ALIGN.ilog2() as u8 {
+            1 << self.align_log
+        } else {
+            ALIGN
+        }
     }
 
     /// As `calloc` asks.
@@ -72,22 +77,14 @@ impl Request {
         Self { partition, ..self }
     }
 
-    /// From the addresses of a call site, which counts from 1.
     #[inline(always)]
-    pub(crate) const fn site(self, site: u32) -> Self {
-        let partition = 2 * site - 1;
+    pub(crate) const fn within(self, partition: u32) -> Self {
         Self { partition, ..self }
     }
 
-    /// Undoes `partition`, or else `site` and passes its number on.
-    pub(super) fn decode(
-        partition: u32,
-        site: impl FnOnce(u32) -> Option<Partition>,
-    ) -> Option<Partition> {
-        match partition % 2 {
-            0 => Some(Partition::Named((partition / 2 - 1) as u16)),
-            _ => site(partition.div_ceil(2)),
-        }
+    pub(super) fn at_most(self, size: usize) -> Self {
+        let size = size.min(self.size);
+        Self { size, ..self }
     }
 }
 

@@ -21,9 +21,18 @@ extern "C" fn __libc_mallopt(parameter: c_int, value: c_int) -> c_int {
     tune(parameter, value)
 }
 
-/// Accepts every setting and changes nothing: they tune parts that this heap does not have.
+/// Either setting that keeps glibc from giving memory back does the same here. The others tune
+/// parts that this heap does not have.
 fn tune(parameter: c_int, value: c_int) -> c_int {
-    system::get().map_or(1, |system| (system.mallopt)(parameter, value))
+    const M_TRIM_THRESHOLD: c_int = -1;
+    const M_MMAP_MAX: c_int = -4;
+    if let Some(system) = system::get() {
+        return (system.mallopt)(parameter, value);
+    }
+    if matches!((parameter, value), (M_TRIM_THRESHOLD, -1) | (M_MMAP_MAX, 0)) {
+        raw::keep_pages();
+    }
+    1
 }
 
 #[unsafe(no_mangle)]
@@ -46,9 +55,11 @@ fn figures() -> Mallinfo<usize> {
     if let Some(system) = system::get() {
         return (system.mallinfo2)();
     }
-    let stats = raw::stats();
-    let in_use = stats.live_bytes - stats.large_bytes;
-    let free = stats.mapped_bytes.saturating_sub(stats.live_bytes);
+    let stats = raw::totals();
+    let (in_use, free) = (
+        stats.slot_bytes,
+        stats.mapped_bytes.saturating_sub(stats.slot_bytes),
+    );
     Mallinfo {
         arena: in_use + free,
         uordblks: in_use,

@@ -10,6 +10,7 @@
 
 mod aliases;
 mod figures;
+mod locking;
 pub(crate) mod slow;
 pub(crate) mod system;
 
@@ -17,7 +18,7 @@ use core::arch::asm;
 use core::ffi::{c_int, c_void};
 use core::ptr::NonNull;
 
-use crate::raw::{self, Claim, Fast, Request};
+use crate::raw::{self, Claim, Request, fast};
 
 /// What C promises of every block.
 pub(crate) const ORDINARY_ALIGNMENT: usize = 16;
@@ -35,55 +36,40 @@ pub(crate) fn is_ours(function: *const ()) -> bool {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "guarder_entry")]
 extern "C" fn malloc(size: usize) -> *mut c_void {
-    Fast::enter(
-        #[inline(always)]
-        move |fast| match fast.allocate(Request::new(size)) {
-            Some(block) => block.as_ptr().cast(),
-            None => slow::malloc(size),
-        },
-    )
+    match fast::allocate(Request::new(size)) {
+        Some(block) => block.as_ptr().cast(),
+        None => slow::malloc(size),
+    }
 }
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "guarder_entry")]
 extern "C" fn calloc(count: usize, each: usize) -> *mut c_void {
     let size = count.saturating_mul(each);
-    Fast::enter(
-        #[inline(always)]
-        move |fast| match fast.allocate(Request::new(size).zeroed()) {
-            Some(block) => block.as_ptr().cast(),
-            None => slow::calloc(size),
-        },
-    )
+    match fast::allocate(Request::new(size).zeroed()) {
+        Some(block) => block.as_ptr().cast(),
+        None => slow::calloc(size),
+    }
 }
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "guarder_entry")]
 unsafe extern "C" fn free(block: *mut c_void) {
-    Fast::enter(
-        #[inline(always)]
-        // SAFETY: the caller gives the block up.
-        move |fast| unsafe {
-            fast.free(block.cast(), Claim::MALLOC)
-                .unwrap_or_else(|| slow::free(block))
-        },
-    )
+    // SAFETY: the caller gives the block up.
+    unsafe { fast::free(block.cast(), Claim::MALLOC).unwrap_or_else(|| slow::free(block)) }
 }
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "guarder_entry")]
 unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
-    Fast::enter(
-        #[inline(always)]
-        // SAFETY: the caller gives the block up, unless null is returned for a size above zero.
-        move |fast| unsafe {
-            let resized = match block.is_null() {
-                true => fast.allocate(Request::new(size)),
-                false => fast.resize(block.cast(), Claim::MALLOC, size),
-            };
-            resized.map_or_else(|| slow::realloc(block, size), |block| block.as_ptr().cast())
-        },
-    )
+    // SAFETY: the caller gives the block up, unless null is returned for a size above zero.
+    unsafe {
+        let resized = match block.is_null() {
+            true => fast::allocate(Request::new(size)),
+            false => fast::resize(block.cast(), Claim::MALLOC, size),
+        };
+        resized.map_or_else(|| slow::realloc(block, size), |block| block.as_ptr().cast())
+    }
 }
 
 /// Like glibc's, this goes through the program's own `realloc` if there is one.

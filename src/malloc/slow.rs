@@ -25,7 +25,8 @@ pub(crate) fn or_out_of_memory(block: Option<NonNull<u8>>) -> *mut c_void {
 #[inline(always)]
 pub(crate) fn allocate(request: Request) -> *mut c_void {
     match system::get() {
-        None => or_out_of_memory(raw::allocate(request, &Caller::here(0))),
+        // SAFETY: the caller is used only within this call.
+        None => or_out_of_memory(raw::allocate(request, &unsafe { Caller::here(0) })),
         Some(system) if request.zeroed => (system.calloc)(1, request.size),
         Some(system) if request.align() <= ORDINARY_ALIGNMENT => (system.malloc)(request.size),
         Some(system) => (system.memalign)(request.align(), request.size),

@@ -2,8 +2,8 @@
 
 use core::ops::Range;
 
+use crate::heap::slot::Family;
 use crate::heap::{Claim, Request};
-use crate::slot::Family;
 use crate::sys::pages::{self, Span};
 
 /// Longer blocks are never filled, since that would leave no time for anything else.

@@ -8,9 +8,9 @@ use super::kernel::is_accessible;
 use super::program::Program;
 use super::script::{Bug, FAMILIES};
 use crate::diagnose::{Fault, FaultKind};
+use crate::heap::ledger::Classes;
+use crate::heap::slot::State;
 use crate::heap::{Claim, Request};
-use crate::ledger::Classes;
-use crate::slot::State;
 use crate::sys::pages::page_size;
 
 /// The stray writes so far. One at a time is unreported, since a call reports only one fault.

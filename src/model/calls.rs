@@ -3,8 +3,8 @@
 use core::ptr::NonNull;
 
 use crate::cache::Cache;
+use crate::heap::ledger::ALIGN;
 use crate::heap::{Claim, Heap, Request};
-use crate::ledger::ALIGN;
 
 pub(super) fn allocate(heap: &Heap, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
     let mut block = None;

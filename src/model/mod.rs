@@ -15,7 +15,7 @@ mod script;
 use self::kernel::Kernel;
 use self::program::Program;
 use self::script::{Setup, Step};
-pub use crate::server::hostile::send_messages;
+pub use crate::modes::server::hostile::send_messages;
 
 /// What goes wrong while a script runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

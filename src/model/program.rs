@@ -11,10 +11,10 @@ use super::kernel::{Kernel, Refusal, is_accessible};
 use super::script::{Setup, Step};
 use crate::cache::Cache;
 use crate::diagnose::Fault;
+use crate::heap::slot::Family;
+use crate::heap::space::GRANULE;
 use crate::heap::{Claim, Heap, Request};
 use crate::settings::Quarantine;
-use crate::slot::Family;
-use crate::space::GRANULE;
 
 const THREADS: usize = 3;
 /// A request may fail from this size up, whatever the kernel.

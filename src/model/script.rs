@@ -5,9 +5,9 @@ use std::vec::Vec;
 use super::Trouble;
 use super::kernel::{Quirks, Refusal};
 use crate::heap::Request;
-use crate::ledger::{BIG_SLOT, MAX_SMALL};
+use crate::heap::ledger::{BIG_SLOT, MAX_SMALL};
+use crate::heap::slot::Family;
 use crate::settings::Options;
-use crate::slot::Family;
 
 /// One byte chooses from each line, or half the time leaves the setting to the preset.
 const SETTINGS: [(&str, &[&str]); 15] = [

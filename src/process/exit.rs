@@ -2,8 +2,8 @@
 
 use super::{failure, raw, start, thread, trap};
 use crate::diagnose::{Entry, log};
-use crate::heap::Heap;
 use crate::settings::OnError;
+use crate::sys;
 use crate::sys::module::{Module, exported_name};
 use crate::sys::unwind::Frame;
 
@@ -14,25 +14,31 @@ static ON_EXIT: extern "C" fn() = on_exit;
 
 extern "C" fn on_exit() {
     thread::delete_key();
-    let Some(heap) = start::started() else { return };
-    if heap.options.check_at_exit {
+    let Some(runtime) = start::started() else {
+        return;
+    };
+    if runtime.heap.options.check_at_exit {
         raw::check_heap();
+    } else if !sys::is_locking() {
+        raw::with_heap(|runtime, cache| runtime.heap.inspect_latest(cache));
     }
-    if heap.options.on_error == OnError::Log {
-        failure::own_up_to_withheld(heap);
+    if runtime.heap.options.on_error == OnError::Log {
+        failure::own_up_to_withheld(runtime);
     }
-    if heap.options.stats {
+    if runtime.heap.options.stats {
         print_stats();
     }
-    if heap.options.sample != 0 {
+    if runtime.heap.options.sample != 0 {
         trap::disarm();
     }
-    if !cfg!(feature = "serves-libc") && is_being_unloaded() && empty(heap) {
-        start::forget();
+    if !cfg!(feature = "serves-libc") && is_being_unloaded() && empty() {
         thread::forget();
         log::close();
         // SAFETY: no block is live, and no other thread may call a library that is being unloaded.
-        unsafe { Heap::destroy(heap) };
+        unsafe {
+            runtime.destroy();
+            start::forget();
+        }
     }
 }
 
@@ -49,9 +55,9 @@ fn is_being_unloaded() -> bool {
 
 /// Gives back what is idle, and says whether the rest can go too. Other code may still hold blocks.
 #[cold]
-fn empty(heap: &'static Heap) -> bool {
-    thread::with_cache(heap, |cache| heap.reclaim(cache, 0));
-    heap.stats().live_blocks == 0
+fn empty() -> bool {
+    raw::reclaim();
+    raw::stats().live_blocks == 0
 }
 
 #[inline(never)]

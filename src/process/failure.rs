@@ -5,18 +5,19 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
 
+use super::runtime::Runtime;
 use crate::diagnose::{Entry, Fault, FaultKind, Report, Time, Trace, log, status};
-use crate::heap::Heap;
+use crate::modes::sample;
 use crate::settings::{LogFormat, OnError};
 use crate::sys::{self, task};
 
 /// Called with no lock held. Returns only under `on_error=log`.
 #[cold]
 #[inline(never)]
-pub(super) fn handle(heap: &'static Heap, fault: &Fault) {
-    let is_fatal = heap.options.on_error == OnError::Abort;
+pub(super) fn handle(runtime: &'static Runtime, fault: &Fault) {
+    let is_fatal = runtime.heap.options.on_error == OnError::Abort;
     let turn = Turn::take();
-    report(heap, fault, &Trace::capture, &turn);
+    report(runtime, fault, &Trace::capture, &turn);
     if is_fatal {
         turn.keep_to_the_end();
         sys::abort();
@@ -25,19 +26,21 @@ pub(super) fn handle(heap: &'static Heap, fault: &Fault) {
 
 /// Prints the report, unless too many have been, and calls the hook.
 #[inline(never)]
-pub(super) fn report(heap: &Heap, fault: &Fault, trace: &dyn Fn() -> Trace, turn: &Turn) {
-    let _unlocked = heap.unlock();
-    let journal = heap.journal();
+pub(super) fn report(runtime: &Runtime, fault: &Fault, trace: &dyn Fn() -> Trace, turn: &Turn) {
+    let _unlocked = runtime.unlock();
+    let journal = runtime.journal;
     journal.faults.fetch_add(1, Relaxed);
     status::note_fault(fault.kind);
-    let is_fatal = heap.options.on_error == OnError::Abort;
-    let has_headline = is_fatal && heap.options.log_format == LogFormat::Text;
+    let is_fatal = runtime.heap.options.on_error == OnError::Abort;
+    let has_headline = is_fatal && runtime.heap.options.log_format == LogFormat::Text;
     if has_headline {
         // Before the stack is walked or a module is opened, which a sandbox may punish.
         log::write(Entry::Headline(fault));
     }
 
-    let history = fault.block.and_then(|block| heap.history(block.start));
+    let history = fault
+        .block
+        .and_then(|block| sample::history(&runtime.heap, block.start));
     let was_freed = matches!(
         fault.kind,
         FaultKind::DoubleFree | FaultKind::WriteAfterFree | FaultKind::UseAfterFree
@@ -50,7 +53,7 @@ pub(super) fn report(heap: &Heap, fault: &Fault, trace: &dyn Fn() -> Trace, turn
         time: Time::now(),
     };
     if is_fatal || journal.admits(&report, task::seconds()) {
-        own_up_to_withheld(heap);
+        own_up_to_withheld(runtime);
         let entry = if has_headline {
             Entry::Details
         } else {
@@ -79,16 +82,16 @@ extern "C" fn call_without_unwinding(hook: fn(&Report), report: &Report) {
     hook(report);
 }
 
-pub(super) fn set_hook(heap: &Heap, hook: Option<fn(&Report)>, data: *mut ()) {
+pub(super) fn set_hook(runtime: &Runtime, hook: Option<fn(&Report)>, data: *mut ()) {
     let hook = hook.map_or(core::ptr::null_mut(), |hook| hook as *mut ());
-    let _unlocked = heap.unlock();
-    heap.journal().hook_data.store(data, Release);
-    heap.journal().hook.store(hook, Release);
+    let _unlocked = runtime.unlock();
+    runtime.journal.hook_data.store(data, Release);
+    runtime.journal.hook.store(hook, Release);
 }
 
-pub(super) fn own_up_to_withheld(heap: &Heap) {
-    let _unlocked = heap.unlock();
-    let withheld = &heap.journal().withheld;
+pub(super) fn own_up_to_withheld(runtime: &Runtime) {
+    let _unlocked = runtime.unlock();
+    let withheld = &runtime.journal.withheld;
     if withheld.load(Relaxed) > 0 {
         log::write(Entry::Withheld(withheld.swap(0, Relaxed)));
     }

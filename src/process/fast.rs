@@ -1,65 +1,67 @@
-//! The way into the heap's fast path, of which each entry point has its own copies.
+//! The way into the heap's fast path, of which each entry point has its own copy. Whatever these
+//! decline, they leave unchanged for their namesakes in [`raw`](super::raw).
 
 use core::ptr::NonNull;
 
-use super::thread::{self, Own};
-use crate::heap::{Claim, Request};
+use super::start;
+use crate::heap::{Cache, Claim, Heap, Request};
+use crate::sys::tls;
 
-/// Leave to try that path, for one call. If it declines, it has changed nothing.
-pub struct Fast {
-    own: Option<Own>,
-    wipe: bool,
+/// Runs `call` on the cache in `word`, if there is one.
+///
+/// # Safety
+/// `word` is one of the two that `thread::enable_fast_path` sets.
+#[inline(always)]
+unsafe fn with<T>(word: usize, call: impl FnOnce(&Heap, &mut Cache) -> Option<T>) -> Option<T> {
+    // SAFETY: the word is zero, or this thread's own cache, which only a started heap gives out.
+    // The reference ends with the call, which does not re-enter the allocator.
+    unsafe {
+        let cache = (word as *mut Cache).as_mut()?;
+        call(&start::assume_started().heap, cache)
+    }
 }
 
-impl Fast {
-    /// Jumps to the copy of `call` that suits the thread. `call` is marked to be inlined.
-    #[inline(always)]
-    pub fn enter<T>(call: impl FnOnce(Self) -> T) -> T {
-        if let Some(own) = thread::fast(true) {
-            Self::run::<true, T>(call, own)
-        } else if let Some(own) = thread::fast(false) {
-            Self::run::<false, T>(call, own)
-        } else {
-            let (own, wipe) = (None, false);
-            call(Self { own, wipe })
-        }
+/// Allocates.
+#[inline(always)]
+pub fn allocate(request: Request) -> Option<NonNull<u8>> {
+    // SAFETY: the word is set only for a heap that has a fast path.
+    unsafe {
+        with(
+            tls::ALLOCATING_CACHE.get(),
+            #[inline(always)]
+            |heap, cache| heap.try_allocate(cache, request, &()),
+        )
     }
+}
 
-    /// A function of its own, so that each copy saves only the registers that it uses itself.
-    #[inline(never)]
-    fn run<const WIPE: bool, T>(call: impl FnOnce(Self) -> T, own: Own) -> T {
-        let own = Some(own);
-        call(Self { own, wipe: WIPE })
+/// Frees. Declines null.
+///
+/// # Safety
+/// If `block` is live and this succeeds, the caller gives it up.
+#[inline(always)]
+pub unsafe fn free(block: *mut u8, claim: Claim) -> Option<()> {
+    // SAFETY: as in `allocate`, and the caller's promise.
+    unsafe {
+        with(
+            tls::FREEING_CACHE.get(),
+            #[inline(always)]
+            |heap, cache| heap.try_free(cache, block as usize, claim, &()),
+        )
     }
+}
 
-    /// The fast path of [`allocate`](super::raw::allocate).
-    #[inline(always)]
-    pub fn allocate(self, request: Request) -> Option<NonNull<u8>> {
-        let (heap, cache) = self.own?.open();
-        // SAFETY: `thread::fast` answers only for a heap that has a fast path, and that setting.
-        unsafe { heap.try_allocate(self.wipe, cache, request) }
-    }
-
-    /// The fast path of [`free`](super::raw::free). Declines null.
-    ///
-    /// # Safety
-    /// As for that.
-    #[inline(always)]
-    pub unsafe fn free(self, block: *mut u8, claim: Claim) -> Option<()> {
-        let (heap, cache) = self.own?.open();
-        // SAFETY: as in `allocate`, and the caller's promise.
-        unsafe { heap.try_free(self.wipe, cache, block as usize, claim) }
-    }
-
-    /// The fast path of [`resize`](super::raw::resize), at ordinary alignment. Declines null, and
-    /// a size of zero.
-    ///
-    /// # Safety
-    /// As for that.
-    #[inline(always)]
-    pub unsafe fn resize(self, block: *mut u8, claim: Claim, size: usize) -> Option<NonNull<u8>> {
-        let (heap, cache) = self.own?.open();
-        // SAFETY: as in `allocate`, and the caller's promise.
-        unsafe { heap.try_resize(self.wipe, cache, block as usize, claim, size) }
+/// Resizes, at ordinary alignment. Declines null, and a size of zero.
+///
+/// # Safety
+/// As for `free`.
+#[inline(always)]
+pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNull<u8>> {
+    // SAFETY: as in `allocate`, and the caller's promise.
+    unsafe {
+        with(
+            tls::FREEING_CACHE.get(),
+            #[inline(always)]
+            |heap, cache| heap.try_resize(cache, (block as usize, claim), size, &()),
+        )
     }
 }

@@ -6,10 +6,10 @@
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+use super::runtime::Runtime;
 use super::start::{self, STARTING};
 use super::{log, thread};
 use crate::diagnose;
-use crate::heap::Heap;
 use crate::sys::{self, Lock, loan, streams, tls};
 
 /// Used only by the thread that is inside `fork`.
@@ -56,8 +56,8 @@ extern "C" fn prepare() {
     let identity = identity();
     streams::lock();
     STARTING.raw().acquire();
-    if let Some(heap) = start::started() {
-        freeze(heap);
+    if let Some(runtime) = start::started() {
+        freeze(runtime);
     }
     thread::disable_fast_path();
     tls::FORKING.set(identity);
@@ -72,21 +72,21 @@ fn end_unlocked_fork() -> bool {
 }
 
 /// Keeps other threads out of `heap` until the `fork` is over.
-pub(super) fn freeze(heap: &Heap) {
-    let _unlocked = heap.unlock();
-    *CHILD_SEED.lock() = heap.draw_seed();
-    heap.locks().for_each(|lock| lock.acquire());
+pub(super) fn freeze(runtime: &Runtime) {
+    let _unlocked = runtime.unlock();
+    *CHILD_SEED.lock() = runtime.heap.draw_seed();
+    runtime.locks().for_each(|lock| lock.acquire());
 }
 
 fn thaw() {
-    let heap = start::started();
-    let _unlocked = heap.map(Heap::unlock);
+    let runtime = start::started();
+    let _unlocked = runtime.map(Runtime::unlock);
     *CHILD_SEED.lock() = [0; 32];
     tls::FORKING.set(0);
-    let locks = heap.into_iter().flat_map(Heap::locks);
+    let locks = runtime.into_iter().flat_map(Runtime::locks);
     // SAFETY: this thread froze them, in `prepare` or as the heap started, and no loan is out.
     loan::withdraw(|| (locks.chain([STARTING.raw()])).for_each(|lock| unsafe { lock.release() }));
-    heap.into_iter().for_each(thread::enable_fast_path);
+    runtime.into_iter().for_each(thread::enable_fast_path);
 }
 
 extern "C" fn in_parent() {
@@ -108,8 +108,8 @@ extern "C" fn in_child() {
         tls::FORKING.set(0);
         put_off(IMPOSSIBLE);
     } else {
-        if let Some(heap) = start::started() {
-            renew_from_parents_seed(heap);
+        if let Some(runtime) = start::started() {
+            renew_from_parents_seed(runtime);
             put_off(OWN_CACHE);
         }
         thaw();
@@ -124,9 +124,9 @@ fn put_off(renewal: usize) {
 }
 
 /// Renews a child at the start of a call: in another handler that runs before ours, or at its
-/// first call after the `fork`.
+/// first call after the `fork`. True if the caller is to renew the thread's own cache.
 #[cold]
-pub(super) fn notice_child(heap: &Heap) {
+pub(super) fn notice_child(runtime: &Runtime) -> bool {
     let (forking, renewal) = (tls::FORKING.get(), tls::RENEWAL.get());
     let is_early = forking != 0 && forking != identity();
     if renewal & IMPOSSIBLE != 0 || (is_early && loan::is_out()) {
@@ -136,31 +136,30 @@ pub(super) fn notice_child(heap: &Heap) {
     }
     if is_early {
         tls::FORKING.set(identity());
-        renew_from_parents_seed(heap);
+        renew_from_parents_seed(runtime);
     } else if renewal & EVERYTHING != 0 {
-        let mut seed = heap.draw_seed();
+        let mut seed = runtime.heap.draw_seed();
         let number = FORKS.load(Relaxed).to_ne_bytes();
         (seed.iter_mut().zip(number)).for_each(|(byte, number)| *byte ^= number);
-        renew_shared(heap, seed);
+        renew_shared(runtime, seed);
     } else if renewal == 0 {
-        return;
+        return false;
     }
     tls::RENEWAL.set(0);
-    heap.reseed(heap.draw_seed(), thread::own());
-    thread::enable_fast_path(heap);
+    true
 }
 
 /// A child may be renewed twice, and must not start from the same seed again.
-fn renew_from_parents_seed(heap: &Heap) {
-    let _unlocked = heap.unlock();
+fn renew_from_parents_seed(runtime: &Runtime) {
+    let _unlocked = runtime.unlock();
     let mut seed = CHILD_SEED.lock();
-    renew_shared(heap, *seed);
-    *seed = heap.draw_seed();
+    renew_shared(runtime, *seed);
+    *seed = runtime.heap.draw_seed();
 }
 
-fn renew_shared(heap: &Heap, seed: [u8; 32]) {
-    heap.reseed(seed, None);
+fn renew_shared(runtime: &Runtime, seed: [u8; 32]) {
+    runtime.heap.reseed(seed);
     // SAFETY: a child has one thread.
-    unsafe { heap.start_server() };
+    unsafe { runtime.start_server() };
     log::start_afresh();
 }

@@ -4,10 +4,10 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
 
 use super::partition::Scope;
-use super::raw::{self, Caller, Claim, Fast, Request};
+use super::raw::{self, Caller, Claim, Request, fast};
 use super::start;
 use crate::diagnose::{Report, Stats};
-use crate::ledger::ALIGN;
+use crate::heap::class::ALIGN;
 use crate::settings::Options;
 
 /// The allocator. A process has one heap, with the options of whichever `Guarder` is used first.
@@ -160,13 +160,10 @@ impl Guarder {
 
     #[inline(always)]
     fn allocate(&self, layout: Layout, zeroed: bool) -> *mut u8 {
-        Fast::enter(
-            #[inline(always)]
-            move |fast| match fast.allocate(request(layout).zeroed_if(zeroed)) {
-                Some(block) => block.as_ptr(),
-                None => self.allocate_slowly(layout, zeroed),
-            },
-        )
+        match fast::allocate(request(layout).zeroed_if(zeroed)) {
+            Some(block) => block.as_ptr(),
+            None => self.allocate_slowly(layout, zeroed),
+        }
     }
 
     #[inline(never)]
@@ -175,7 +172,10 @@ impl Guarder {
             return system_allocate(layout, zeroed);
         }
         let request = request(layout).zeroed_if(zeroed);
-        or_null(raw::allocate(request, &Caller::here(Caller::RUST_SHIMS)))
+        // SAFETY: the caller is used only within this call.
+        or_null(raw::allocate(request, &unsafe {
+            Caller::here(Caller::RUST_SHIMS)
+        }))
     }
 
     #[inline(never)]
@@ -228,31 +228,23 @@ unsafe impl GlobalAlloc for Guarder {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         let size = layout.size();
-        Fast::enter(
-            #[inline(always)]
-            // SAFETY: the caller gives the block up.
-            move |fast| unsafe {
-                fast.free(block, Claim::MALLOC.exactly(size))
-                    .unwrap_or_else(|| self.free_slowly(block, size))
-            },
-        )
+        // SAFETY: the caller gives the block up.
+        unsafe {
+            fast::free(block, Claim::MALLOC.exactly(size))
+                .unwrap_or_else(|| self.free_slowly(block, size))
+        }
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        Fast::enter(
-            #[inline(always)]
-            // SAFETY: the caller gives the block up, unless null is returned.
-            move |fast| unsafe {
-                let claim = Claim::MALLOC.exactly(layout.size());
-                let resized = if layout.align() <= ALIGN {
-                    fast.resize(block, claim, size)
-                } else {
-                    None
-                };
-                resized.map_or_else(|| self.resize_slowly(block, layout, size), NonNull::as_ptr)
-            },
-        )
+        // SAFETY: the caller gives the block up, unless null is returned.
+        unsafe {
+            let claim = Claim::MALLOC.exactly(layout.size());
+            let resized = (layout.align() <= ALIGN).then(|| fast::resize(block, claim, size));
+            resized
+                .flatten()
+                .map_or_else(|| self.resize_slowly(block, layout, size), NonNull::as_ptr)
+        }
     }
 }
 

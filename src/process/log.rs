@@ -13,10 +13,10 @@ pub(super) fn prepare(options: &'static Options) {
 /// A child of `fork` leaves its parent's faults, and the notice of those withheld, to the parent.
 pub(super) fn start_afresh() {
     log::release_stderr();
-    if let Some(heap) = start::started() {
-        let _unlocked = heap.unlock();
-        if heap.journal().faults.load(Relaxed) > 0 {
-            heap.journal().forget_reports();
+    if let Some(runtime) = start::started() {
+        let _unlocked = runtime.unlock();
+        if runtime.journal.faults.load(Relaxed) > 0 {
+            runtime.journal.forget_reports();
             status::forget_faults();
         }
     }

@@ -2,17 +2,18 @@
 
 #![allow(unsafe_code)]
 
+mod access;
 mod exit;
 mod failure;
-mod fast;
+pub mod fast;
 mod fork;
 mod global;
+mod history;
 mod libc_names;
 mod log;
 mod partition;
 pub mod raw;
-mod routine;
-mod sample;
+pub(crate) mod runtime;
 mod settings;
 mod start;
 mod thread;

@@ -1,8 +1,10 @@
 //! Which partition an allocation goes to: one that the program named, or its call site's.
 
+use super::runtime::Runtime;
 use super::{start, thread};
-use crate::heap::{Heap, Request};
-use crate::site::Caller;
+use crate::diagnose::Partition;
+use crate::heap::Request;
+use crate::modes::sites::Caller;
 use crate::sys::tls;
 
 /// While this lives, the thread's new blocks go to a named partition.
@@ -28,22 +30,31 @@ impl Scope {
 impl Drop for Scope {
     fn drop(&mut self) {
         tls::PARTITION.set(self.outer);
-        if let Some(heap) = start::started() {
-            thread::enable_fast_path(heap);
+        if let Some(runtime) = start::started() {
+            thread::enable_fast_path(runtime);
         }
     }
 }
 
-/// `None` if there is no memory left to tell sites apart.
+/// Named partitions have even numbers, and call sites odd ones. `None` if there is no memory left
+/// to tell sites apart.
 #[inline(always)]
-pub(super) fn assign(heap: &Heap, request: Request, caller: &Caller) -> Option<Request> {
-    Some(match (Scope::current(), &heap.sites) {
+pub(super) fn assign(runtime: &Runtime, request: Request, caller: &Caller) -> Option<Request> {
+    Some(match (Scope::current(), &runtime.sites) {
         (None, None) => request,
         _ if request.partition != 0 => request,
         (Some(name), _) => request.partition(name),
         (None, Some(sites)) => {
-            let _unlocked = heap.unlock();
-            request.site(sites.classify(caller, request.size)?)
+            let _unlocked = runtime.unlock();
+            request.within(2 * sites.classify(caller, request.size)? - 1)
         }
     })
+}
+
+/// Undoes `assign`.
+pub(super) fn describe(runtime: &Runtime, number: u32) -> Option<Partition> {
+    match number % 2 {
+        0 => Some(Partition::Named((number / 2 - 1) as u16)),
+        _ => runtime.sites.as_ref()?.describe(number.div_ceil(2)),
+    }
 }

@@ -1,19 +1,21 @@
 //! The calls that the front ends are built on. Not part of the stable interface.
 //!
-//! A front end tries [`Fast`], and if that declines, calls its namesake here. None of these touches `errno`.
+//! A front end tries [`fast`], and if that declines, calls its namesake here. None of these touches
+//! `errno`.
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::Acquire;
 
-pub use super::fast::Fast;
-use super::routine::Routine;
-use super::{failure, partition, sample, start, thread};
-pub use crate::diagnose::Access;
-use crate::diagnose::{Fault, Report, Stats};
-pub use crate::heap::{Claim, Request};
+pub use super::access::{check_access, check_copy, object_size, surely_fit, usable_size};
+pub use super::fast;
+use super::runtime::Runtime;
+use super::{failure, history, partition, start, thread};
+use crate::diagnose::{Report, Stats, census, pool_census};
+use crate::heap::Cache;
+pub use crate::heap::slot::Family;
+pub use crate::heap::{Access, Claim, Request, Totals};
+pub use crate::modes::sites::Caller;
 use crate::settings::Options;
-pub use crate::site::Caller;
-pub use crate::slot::Family;
 pub use crate::sys::exports;
 
 /// What a heap that C code starts is built on.
@@ -33,49 +35,47 @@ pub fn hands_back() -> bool {
 
 /// Whether a block must be freed as its family is.
 pub fn checks_families() -> bool {
-    start::heap(&BASE).is_some_and(|heap| heap.options.strict_delete)
+    start::runtime(&BASE).is_some_and(|runtime| runtime.heap.options.strict_delete)
 }
 
 /// `None` when memory is exhausted.
 #[inline(always)]
 pub fn allocate(request: Request, caller: &Caller) -> Option<NonNull<u8>> {
-    match Routine::get() {
-        Some(routine) => routine.allocate(request, caller),
-        None => allocate_generally(request, caller),
-    }
+    let runtime = start::runtime(&BASE)?;
+    allocate_in(runtime, partition::assign(runtime, request, caller)?)
 }
 
 #[inline(never)]
-pub(super) fn allocate_generally(request: Request, caller: &Caller) -> Option<NonNull<u8>> {
-    let heap = start::heap(&BASE)?;
-    let request = partition::assign(heap, request, caller)?;
-    let block = thread::with_cache(heap, |cache| heap.allocate(cache, request));
-    sample::after_allocating(heap, block)
+fn allocate_in(runtime: &'static Runtime, request: Request) -> Option<NonNull<u8>> {
+    // SAFETY: the runtime does not re-enter the allocator.
+    let block = unsafe {
+        thread::with_cache(
+            runtime,
+            #[inline(always)]
+            |cache| runtime.allocate(cache, request),
+        )
+    };
+    history::after_allocating(runtime, block)
 }
 
 /// Frees `block`, or reports why it cannot be freed.
 ///
 /// # Safety
 /// If `block` is live, the caller gives it up.
-#[inline(always)]
-pub unsafe fn free(block: *mut u8, claim: Claim) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match Routine::get() {
-            Some(routine) => routine.free(block, claim),
-            None => free_generally(block, claim),
-        }
-    }
-}
-
 #[inline(never)]
-pub(super) unsafe fn free_generally(block: *mut u8, claim: Claim) {
-    if let Some(heap) = start::heap(&BASE) {
-        sample::before_freeing(heap, block);
-        // SAFETY: the caller's promise.
-        thread::with_cache(heap, |cache| unsafe {
-            heap.free(cache, block as usize, claim)
-        });
+pub unsafe fn free(block: *mut u8, claim: Claim) {
+    if let Some(runtime) = start::runtime(&BASE) {
+        // No load starts while a key is being unlocked, so these start before.
+        claim.prefetch(block as usize);
+        history::before_freeing(runtime, block);
+        // SAFETY: as in `allocate_in`, and the caller's promise.
+        unsafe {
+            thread::with_cache(
+                runtime,
+                #[inline(always)]
+                |cache| runtime.free(cache, block as usize, claim),
+            )
+        };
     }
 }
 
@@ -83,116 +83,100 @@ pub(super) unsafe fn free_generally(block: *mut u8, claim: Claim) {
 ///
 /// # Safety
 /// If `block` is live and this succeeds, the caller gives it up.
-#[inline(always)]
+#[inline(never)]
 pub unsafe fn resize(block: *mut u8, claim: Claim, request: Request) -> Option<NonNull<u8>> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match Routine::get() {
-            Some(routine) => routine.resize(block, claim, request),
-            None => resize_generally(block, claim, request),
-        }
-    }
-}
-
-#[inline(never)]
-pub(super) unsafe fn resize_generally(
-    block: *mut u8,
-    claim: Claim,
-    request: Request,
-) -> Option<NonNull<u8>> {
-    let heap = start::heap(&BASE)?;
-    sample::before_freeing(heap, block);
-    // SAFETY: the caller's promise.
-    let resized = thread::with_cache(heap, |cache| unsafe {
-        heap.resize(cache, block as usize, claim, request)
-    });
-    sample::after_allocating(heap, resized)
-}
-
-/// The size that was requested, or zero if `block` is not a live block.
-pub fn usable_size(block: *const u8) -> usize {
-    let found = start::started().and_then(|heap| heap.look_up(block as usize));
-    let live = found.filter(|(word, found)| word.is_in_use() && found.start == block as usize);
-    live.map_or(0, |(_, block)| block.size)
-}
-
-/// The bytes from `pointer` to the end of its block: zero if it is in the heap but in no live
-/// block, and `None` if that cannot be told.
-#[inline]
-pub fn object_size(pointer: *const u8) -> Option<usize> {
-    start::started()?.bytes_left(pointer as usize)
-}
-
-/// The fast path of [`check_access`], for `len` bytes at each pointer.
-#[inline(always)]
-pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize) -> bool {
-    start::started().is_none_or(|heap| heap.surely_fit(pointers.map(|it| it as usize), len))
-}
-
-/// Reports an access of `len` bytes that leaves its block. Returns how many of them are in order.
-#[inline(never)]
-pub fn check_access(pointer: *const u8, len: usize, access: Access) -> usize {
-    let left = object_size(pointer).unwrap_or(len).min(len);
-    let start = pointer as usize;
-    if let Some(heap) = start::started().filter(|_| left < len)
-        && let Some(fault) = heap.explain(start + left)
-    {
-        let (access, requested) = (Some(access), Some(start..start.saturating_add(len)));
-        failure::handle(
-            heap,
-            &Fault {
-                access,
-                requested,
-                ..fault
-            },
-        );
-    }
-    left
+    let runtime = start::runtime(&BASE)?;
+    history::before_freeing(runtime, block);
+    // SAFETY: as in `allocate_in`, and the caller's promise.
+    let resized = unsafe {
+        thread::with_cache(runtime, |cache| {
+            runtime.resize(cache, block as usize, claim, request)
+        })
+    };
+    history::after_allocating(runtime, resized)
 }
 
 /// Calls `hook` after each fault. `data` is kept for it among the metadata.
 pub fn set_fault_hook(hook: Option<fn(&Report)>, data: *mut ()) {
-    if let Some(heap) = start::heap(&BASE) {
-        failure::set_hook(heap, hook, data);
+    if let Some(runtime) = start::runtime(&BASE) {
+        failure::set_hook(runtime, hook, data);
     }
 }
 
 /// What was given to [`set_fault_hook`].
 pub fn fault_hook_data() -> *mut () {
-    start::started().map_or(ptr::null_mut(), |heap| {
-        let _unlocked = heap.unlock();
-        heap.journal().hook_data.load(Acquire)
+    start::started().map_or(ptr::null_mut(), |runtime| {
+        let _unlocked = runtime.unlock();
+        runtime.journal.hook_data.load(Acquire)
+    })
+}
+
+/// Runs one of the heap's own methods, if it has been made.
+pub(super) fn with_heap<T: Default>(work: impl FnOnce(&Runtime, &mut Cache) -> T) -> T {
+    start::started().map_or_else(T::default, |runtime| {
+        // SAFETY: no method of the heap re-enters the allocator.
+        unsafe { thread::with_cache(runtime, |cache| work(runtime, cache)) }
     })
 }
 
 /// Gives idle pages back to the kernel. False if there were none.
 pub fn trim() -> bool {
-    start::started().is_some_and(|heap| thread::with_cache(heap, |cache| heap.trim(cache)))
+    with_heap(|runtime, cache| runtime.heap.trim(cache))
+}
+
+/// Unmaps all that is idle.
+pub fn reclaim() {
+    with_heap(|runtime, cache| runtime.heap.reclaim(cache, 0));
+}
+
+/// From now on, gives pages back only to [`trim`], or at a limit.
+pub fn keep_pages() {
+    start::runtime(&BASE);
+    with_heap(|runtime, _| runtime.heap.keep_pages());
+}
+
+/// Makes every page of every block and slot resident.
+pub fn populate() {
+    with_heap(|runtime, _| runtime.heap.populate_all());
+}
+
+/// Takes the same short time for any heap.
+pub fn totals() -> Totals {
+    with_heap(|runtime, cache| runtime.heap.totals(cache))
 }
 
 /// Checks every block and free slot, reports each fault, and returns their number.
 pub fn check_heap() -> usize {
-    let Some(heap) = start::started() else {
+    let Some(runtime) = start::started() else {
         return 0;
     };
-    heap.faults()
-        .inspect(|fault| failure::handle(heap, fault))
+    let mut faults = runtime.heap.faults();
+    let next = || {
+        let _unlocked = runtime.unlock();
+        faults.next()
+    };
+    core::iter::from_fn(next)
+        .inspect(|fault| failure::handle(runtime, fault))
         .count()
 }
 
-/// Counts the heap, but not its pages: that takes a system call which sandboxes may forbid.
+/// Counts the heap, but not its pages: that takes system calls which a sandbox may forbid.
 pub fn stats() -> Stats {
-    start::started()
-        .map(|heap| heap.stats())
-        .unwrap_or_default()
+    start::started().map_or_else(Stats::default, |runtime| {
+        let _unlocked = runtime.unlock();
+        runtime.stats()
+    })
 }
 
 /// As [`stats`], with resident and released bytes, and pools.
 pub fn stats_with_pages() -> Stats {
     let mut stats = stats();
-    if let Some(heap) = start::started() {
-        heap.count_pages(&mut stats);
-        heap.count_pools(&mut stats);
+    if let Some(runtime) = start::started() {
+        let _unlocked = runtime.unlock();
+        census::count_pages(&runtime.heap, &mut stats);
+        pool_census::count(&runtime.heap, &mut stats, |number| {
+            partition::describe(runtime, number)
+        });
     }
     stats
 }

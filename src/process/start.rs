@@ -1,16 +1,35 @@
 //! Making the heap, at the first call that needs it.
 
-use core::ptr;
+use core::cell::UnsafeCell;
+use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicPtr};
+use core::sync::atomic::{AtomicBool, AtomicU8};
 
+use super::runtime::Runtime;
 use super::{fork, libc_names, log, settings, thread};
-use crate::heap::Heap;
 use crate::settings::{Allocator, Options};
-use crate::sys::{Lock, entropy};
+use crate::sys::pages::{self, Access, Span};
+use crate::sys::{Lock, entropy, signal};
 
-static HEAP: AtomicPtr<Heap> = AtomicPtr::new(ptr::null_mut());
-static HANDS_BACK: AtomicBool = AtomicBool::new(false);
+const UNSTARTED: u8 = 0;
+const STARTED: u8 = 1;
+const HANDS_BACK: u8 = 2;
+
+/// What decides every call. It has its pages to itself, and they are read-only once it is settled.
+#[cfg_attr(target_arch = "x86_64", repr(C, align(4096)))]
+#[cfg_attr(target_arch = "aarch64", repr(C, align(65536)))]
+struct Root {
+    runtime: UnsafeCell<MaybeUninit<Runtime>>,
+    state: AtomicU8,
+}
+
+// SAFETY: the runtime is written under `STARTING`, and read only once the state says so.
+unsafe impl Sync for Root {}
+
+static ROOT: Root = Root {
+    runtime: UnsafeCell::new(MaybeUninit::uninit()),
+    state: AtomicU8::new(UNSTARTED),
+};
 /// Held while the heap is made, and across `fork`.
 pub(super) static STARTING: Lock<()> = Lock::new(());
 
@@ -28,28 +47,50 @@ extern "C" fn register_with_libc() {
     }
 }
 
-/// The heap, if it has been made.
+/// The runtime, if it has been made.
 #[inline(always)]
-pub(super) fn started() -> Option<&'static Heap> {
-    // SAFETY: the pointer is null, or to a heap that lasts as long as this code is in use.
-    unsafe { HEAP.load(Acquire).as_ref() }
+pub(super) fn started() -> Option<&'static Runtime> {
+    // SAFETY: the state says that it has been written.
+    (ROOT.state.load(Acquire) == STARTED).then(|| unsafe { assume_started() })
 }
 
-/// The heap, made with `base` and the environment if this is the first call. `None` if there is
+/// # Safety
+/// It has been made.
+#[inline(always)]
+pub(super) unsafe fn assume_started() -> &'static Runtime {
+    // SAFETY: the caller's promise. It is never written again.
+    unsafe { (*ROOT.runtime.get()).assume_init_ref() }
+}
+
+/// The runtime, made with `base` and the environment if this is the first call. `None` if there is
 /// no memory for it, or if the program is to use the system's allocator.
 #[inline(always)]
-pub(super) fn heap(base: &Options) -> Option<&'static Heap> {
+pub(super) fn runtime(base: &Options) -> Option<&'static Runtime> {
     started().or_else(|| start(base))
 }
 
 #[inline(always)]
 pub(super) fn hands_back(base: &Options) -> bool {
-    HANDS_BACK.load(Relaxed) || (heap(base).is_none() && HANDS_BACK.load(Relaxed))
+    if ROOT.state.load(Relaxed) == UNSTARTED {
+        start(base);
+    }
+    ROOT.state.load(Relaxed) == HANDS_BACK
 }
 
 /// A later call makes a new heap.
-pub(super) fn forget() {
-    HEAP.store(ptr::null_mut(), Release);
+///
+/// # Safety
+/// Nothing uses the present one any more.
+pub(super) unsafe fn forget() {
+    // SAFETY: the pages are the root's alone.
+    if unsafe { pages::protect(root_pages(), Access::ReadWrite) }.is_ok() {
+        ROOT.state.store(UNSTARTED, Release);
+    }
+}
+
+fn root_pages() -> Span {
+    let (start, len) = (&raw const ROOT as usize, size_of::<Root>());
+    Span { start, len }
 }
 
 /// Reads the options, and does what cannot wait for the heap. Another library's constructor may
@@ -65,26 +106,42 @@ pub(super) fn settle(base: &Options) -> Options {
 }
 
 #[cold]
-fn start(base: &Options) -> Option<&'static Heap> {
-    register_with_libc();
-    #[cfg(feature = "malloc")]
-    let_rust_start_the_heap();
-    let _starting = STARTING.lock();
-    if started().is_some() || HANDS_BACK.load(Relaxed) {
-        return started();
+#[inline(never)]
+fn start(base: &Options) -> Option<&'static Runtime> {
+    if ROOT.state.load(Acquire) == UNSTARTED {
+        register_with_libc();
+        #[cfg(feature = "malloc")]
+        let_rust_start_the_heap();
+        let _starting = STARTING.lock();
+        if ROOT.state.load(Acquire) == UNSTARTED {
+            // The caller may have little stack, and no copy of a key may stay on it.
+            signal::with_room(|| _ = make(base));
+        }
     }
+    started()
+}
+
+/// The caller holds `STARTING`, and the root is not settled.
+#[inline(never)]
+fn make(base: &Options) -> Option<()> {
     let options = settle(base);
-    if options.allocator == Allocator::System {
-        HANDS_BACK.store(true, Relaxed);
-        return None;
+    let mut state = HANDS_BACK;
+    if options.allocator != Allocator::System {
+        // SAFETY: no other thread reads the runtime, or knows of its heap, before the state changes.
+        let runtime = unsafe {
+            (*ROOT.runtime.get()).write(Runtime::new(&options, entropy::seed())?);
+            assume_started().start_server();
+            assume_started()
+        };
+        log::prepare(&runtime.heap.options);
+        if fork::is_forking() {
+            fork::freeze(runtime);
+        }
+        state = STARTED;
     }
-    let heap = Heap::create(&options, entropy::seed())?;
-    log::prepare(&heap.options);
-    if fork::is_forking() {
-        fork::freeze(heap);
-    }
-    HEAP.store(ptr::from_ref(heap).cast_mut(), Release);
-    Some(heap)
+    ROOT.state.store(state, Release);
+    // SAFETY: the pages are the root's alone, and only `forget` writes them again.
+    unsafe { pages::protect(root_pages(), Access::Read) }.ok()
 }
 
 /// C code may call first. Only a call through the `#[global_allocator]` brings its options.

@@ -1,23 +1,24 @@
 //! Which cache a thread uses.
 //!
-//! A thread borrows an idle cache for each of its first calls, and only then keeps one. So a thread
-//! that first calls after its destructors have run, as glibc's do, takes nothing to its grave.
+//! A thread uses the heap's common cache for its first calls, and only then gets its own. So a
+//! thread that first calls after its destructors have run, as glibc's do, takes nothing to its grave.
 
 use core::ffi::c_void;
-use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, ptr};
 
 use super::partition::Scope;
+use super::runtime::Runtime;
 use super::{failure, fork, start};
-use crate::cache::Cache;
-use crate::diagnose::Fault;
-use crate::heap::Heap;
+use crate::diagnose::status;
+use crate::heap::{Cache, Faults};
+use crate::sys::pkey::Key;
 use crate::sys::tls;
 
 /// `tls::THREAD` counts calls up to this, and then holds the address of the thread's cache.
 const CALLS_BEFORE_KEEPING: usize = 32;
-/// Or it holds this, and the thread borrows from then on.
+/// Or it holds this, and the thread uses the common cache from then on.
 const EXITED: usize = CALLS_BEFORE_KEEPING + 1;
 
 const NO_KEY: u32 = u32::MAX;
@@ -32,155 +33,125 @@ pub(super) fn create_key() {
     }
 }
 
-/// The heap and this thread's cache, for one call.
-pub(super) struct Own {
-    pub heap: &'static Heap,
-    /// Not a reference, through which the compiler might read before a key is unlocked, or after
-    /// a slower path has made its own.
-    cache: NonNull<Cache>,
-}
-
-impl Own {
-    #[inline(always)]
-    pub fn open(mut self) -> (&'static Heap, &'static mut Cache) {
-        // SAFETY: only this thread uses the cache, and one call at a time.
-        (self.heap, unsafe { self.cache.as_mut() })
+/// The cache that this thread keeps, or null.
+#[inline(always)]
+fn own() -> *mut Cache {
+    match tls::THREAD.get() {
+        0..=EXITED => ptr::null_mut(),
+        address => address as *mut Cache,
     }
 }
 
-/// Answers if the fast path may be tried and `wipe` is the heap's setting.
-#[inline(always)]
-pub(super) fn fast(wipe: bool) -> Option<Own> {
-    heap_and_cache(match wipe {
-        true => tls::FAST_CACHE.get(),
-        false => tls::UNWIPED_CACHE.get(),
-    })
-}
-
-/// Answers if the routine path may be tried.
-#[inline(always)]
-pub(super) fn routine() -> Option<Own> {
-    heap_and_cache(tls::ROUTINE_CACHE.get())
-}
-
-#[inline(always)]
-fn heap_and_cache(word: usize) -> Option<Own> {
-    let cache = NonNull::new(word as *mut Cache)?;
-    // SAFETY: the word is zero, or this thread's own cache, which only a started heap gives out.
-    let heap = unsafe { start::started().unwrap_unchecked() };
-    Some(Own { heap, cache })
-}
-
-/// The cache that this thread keeps.
-#[inline(always)]
-pub(super) fn own() -> Option<&'static mut Cache> {
-    let word = tls::THREAD.get();
-    // SAFETY: a word above the counts is a cache that only this thread uses.
-    (word > EXITED).then(|| unsafe { &mut *(word as *mut Cache) })
-}
-
-/// Lets the fast path use the thread's cache, if it has one and the heap allows.
-pub(super) fn enable_fast_path(heap: &Heap) {
-    let needs_general_path = fork::is_forking() || Scope::current().is_some();
-    let cache = own().filter(|_| heap.has_routine_path() && !needs_general_path);
-    let cache = cache.map_or(0, |cache| ptr::from_mut(cache) as usize);
-    match heap.options.wipe {
-        _ if !heap.has_fast_path() => {}
-        true => tls::FAST_CACHE.set(cache),
-        false => tls::UNWIPED_CACHE.set(cache),
+/// Lets the fast path use the thread's cache, if it has one and the modes allow.
+pub(super) fn enable_fast_path(runtime: &Runtime) {
+    let is_plain = runtime.server.is_none() && runtime.pkey == Key::NONE;
+    if is_plain && runtime.heap.has_fast_path() && !fork::is_forking() {
+        let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();
+        tls::FREEING_CACHE.set(own() as usize);
+        tls::ALLOCATING_CACHE.set(if has_no_partition { own() as usize } else { 0 });
     }
-    tls::ROUTINE_CACHE.set(cache);
 }
 
 pub(super) fn disable_fast_path() {
-    tls::FAST_CACHE.set(0);
-    tls::UNWIPED_CACHE.set(0);
-    tls::ROUTINE_CACHE.set(0);
+    tls::ALLOCATING_CACHE.set(0);
+    tls::FREEING_CACHE.set(0);
 }
 
-/// Runs `work` with a cache, and then reports any fault that it met.
+/// Runs `work` with a cache, and then reports the faults that it met.
+///
+/// # Safety
+/// `work` does not re-enter the allocator.
 #[inline(always)]
-pub(super) fn with_cache<T>(heap: &'static Heap, work: impl FnOnce(&mut Cache) -> T) -> T {
-    let _unlocked = heap.unlock();
-    if fork::is_forking() {
-        fork::notice_child(heap);
+pub(super) unsafe fn with_cache<T>(
+    runtime: &'static Runtime,
+    work: impl FnOnce(&mut Cache) -> T,
+) -> T {
+    let _unlocked = runtime.unlock();
+    let mut common = None;
+    if own().is_null() || fork::is_forking() {
+        prepare(runtime);
     }
-    let Some(cache) = own() else {
-        return with_borrowed_cache(heap, work);
+    // SAFETY: only this thread uses its cache, and the reference ends before any report begins.
+    let cache = match unsafe { own().as_mut() } {
+        Some(cache) => cache,
+        None => &mut ***common.insert(runtime.heap.common.lock()),
     };
-    let result = work(cache);
-    report_any_fault(heap, cache);
-    result
-}
-
-#[inline(always)]
-pub(super) fn report_any_fault(heap: &'static Heap, cache: &mut Cache) {
-    if cache.local.has_fault() {
-        report(heap, cache.local.take_fault());
+    let outcome = work(cache);
+    if cache.local.has_news {
+        let cache = ptr::from_mut(cache);
+        // SAFETY: nothing else refers to the cache, which `common` keeps ours if it is not our own.
+        unsafe { pass_on_news(runtime, cache, || drop(common.take())) };
     }
+    outcome
 }
 
+/// Calls `let_go` once it has done with `cache`, which is the caller's until then.
 #[inline(never)]
-fn with_borrowed_cache<T>(heap: &'static Heap, work: impl FnOnce(&mut Cache) -> T) -> T {
-    let Some(cache) = heap.take_cache() else {
-        return with_temporary_cache(heap, work);
-    };
-    let result = work(cache);
-    let fault = cache.local.take_fault();
+unsafe fn pass_on_news(runtime: &'static Runtime, cache: *mut Cache, let_go: impl FnOnce()) {
+    // SAFETY: the caller's promise.
+    let local = unsafe { &mut (*cache).local };
+    local.has_news = false;
+    status::note_live_bytes(runtime.heap.bytes_in_use());
+    if !local.faults.is_empty() {
+        let faults = mem::take(&mut local.faults);
+        let_go();
+        report(runtime, faults);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn report(runtime: &'static Runtime, faults: Faults) {
+    faults.for_each(|fault| failure::handle(runtime, &fault));
+}
+
+/// Renews a forked child, counts the call, and gives the thread its cache when that is due.
+#[inline(never)]
+fn prepare(runtime: &Runtime) {
+    if fork::is_forking() && fork::notice_child(runtime) {
+        // SAFETY: a call is only beginning, so nothing refers to the cache.
+        unsafe { own().as_mut() }.map(|cache| runtime.heap.redraw(cache));
+        enable_fast_path(runtime);
+    }
     match tls::THREAD.get() {
-        CALLS_BEFORE_KEEPING => keep(heap, cache),
-        calls => {
-            tls::THREAD.set(calls + usize::from(calls < CALLS_BEFORE_KEEPING));
-            heap.put_cache(cache);
-        }
-    }
-    report(heap, fault);
-    result
-}
-
-/// With no memory left for a cache, a thread must still be able to free.
-#[cold]
-#[inline(never)]
-fn with_temporary_cache<T>(heap: &'static Heap, work: impl FnOnce(&mut Cache) -> T) -> T {
-    let mut cache = heap.new_cache();
-    let result = work(&mut cache);
-    report(heap, cache.local.take_fault());
-    result
-}
-
-#[cold]
-fn report(heap: &'static Heap, fault: Option<Fault>) {
-    if let Some(fault) = fault {
-        failure::handle(heap, &fault);
+        calls @ ..CALLS_BEFORE_KEEPING => tls::THREAD.set(calls + 1),
+        CALLS_BEFORE_KEEPING => keep_a_cache(runtime),
+        _ => {}
     }
 }
 
 #[cold]
-fn keep(heap: &Heap, cache: &'static mut Cache) {
-    let cache = ptr::from_mut(cache);
+fn keep_a_cache(runtime: &Runtime) {
     // First, because setting the key may allocate.
-    tls::THREAD.set(cache as usize);
-    enable_fast_path(heap);
+    tls::THREAD.set(EXITED);
     let key = KEY.load(Relaxed);
     // SAFETY: the key is ours, and the value is never read through.
-    if key == NO_KEY || unsafe { libc::pthread_setspecific(key, cache.cast()) } != 0 {
-        on_exit(cache.cast());
+    if key != NO_KEY && unsafe { libc::pthread_setspecific(key, ptr::dangling()) } == 0 {
+        // With no memory for a cache, the thread asks again later.
+        let cache = runtime.heap.take_cache();
+        tls::THREAD.set(cache.map_or(0, |cache| ptr::from_mut(cache) as usize));
+        enable_fast_path(runtime);
     }
 }
 
 extern "C" fn on_exit(_: *mut c_void) {
-    let (Some(heap), Some(cache)) = (start::started(), own()) else {
+    let Some(runtime) = start::started() else {
         return;
     };
-    let _unlocked = heap.unlock();
+    let _unlocked = runtime.unlock();
+    if fork::is_forking() {
+        prepare(runtime);
+    }
+    let cache = own();
     forget();
-    heap.retire_cache(cache);
-    let fault = cache.local.take_fault();
-    heap.put_cache(cache);
-    report(heap, fault);
+    // SAFETY: the thread is not in a call, and has just given its cache up.
+    if let Some(cache) = unsafe { cache.as_mut() } {
+        report(runtime, runtime.heap.retire_cache(cache));
+        status::note_live_bytes(runtime.heap.bytes_in_use());
+    }
 }
 
-/// Makes this thread borrow a cache for every later call.
+/// Makes this thread use the common cache for every later call.
 pub(super) fn forget() {
     disable_fast_path();
     tls::THREAD.set(EXITED);

@@ -13,9 +13,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV};
 
 use super::failure::{self, Turn};
+use super::runtime::Runtime;
 use super::start;
 use crate::diagnose::{Access, Fault, Trace};
-use crate::heap::Heap;
 use crate::settings::OnError;
 use crate::sys::signal::{self, Action, Handler};
 use crate::sys::unwind::Frame;
@@ -91,9 +91,9 @@ fn handle(displaced: usize, info: *mut libc::siginfo_t, context: *mut c_void) {
         let address = from_kernel.map(|info| info.si_addr() as usize);
         address.and_then(|address| Some((address, context.cast::<libc::ucontext_t>().as_ref()?)))
     };
-    if let (Some(heap), Some((address, context))) = (start::started(), trap)
-        && let Some(fault) = heap.explain_trap(address)
-        && report_and_tolerate(heap, fault, context)
+    if let (Some(runtime), Some((address, context))) = (start::started(), trap)
+        && let Some(fault) = explain(runtime, address)
+        && report_and_tolerate(runtime, fault, context)
     {
         return;
     }
@@ -121,8 +121,13 @@ fn handle(displaced: usize, info: *mut libc::siginfo_t, context: *mut c_void) {
     }
 }
 
+fn explain(runtime: &Runtime, address: usize) -> Option<Fault> {
+    let _unlocked = runtime.unlock();
+    runtime.heap.explain_trap(address)
+}
+
 /// True if the program can carry on.
-fn report_and_tolerate(heap: &Heap, mut fault: Fault, context: &libc::ucontext_t) -> bool {
+fn report_and_tolerate(runtime: &Runtime, mut fault: Fault, context: &libc::ucontext_t) -> bool {
     let address = fault.address;
     if PASSED_ON.load(Relaxed) == address {
         return false;
@@ -133,13 +138,13 @@ fn report_and_tolerate(heap: &Heap, mut fault: Fault, context: &libc::ucontext_t
     });
     let mut tolerated = false;
     signal::with_room(|| {
-        let turn = Turn::take();
+        let (_unlocked, turn) = (runtime.unlock(), Turn::take());
         let frame = Frame::interrupted(context);
-        failure::report(heap, &fault, &|| Trace::of(frame.walk()), &turn);
+        failure::report(runtime, &fault, &|| Trace::of(frame.walk()), &turn);
         // No page of the heap can be made fit to jump to.
-        tolerated = heap.options.on_error == OnError::Log
+        tolerated = runtime.heap.options.on_error == OnError::Log
             && address != frame.pc
-            && heap.tolerate_trap(address).is_some();
+            && runtime.heap.tolerate_trap(address).is_some();
         if !tolerated {
             PASSED_ON.store(address, Relaxed);
             turn.keep_to_the_end();

@@ -1,7 +1,9 @@
 //! The settings as `const` methods, for programs that fix them in code.
 
 use super::types::MAX_ENTROPY;
-use super::{LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites};
+use super::{
+    GuardSide, LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites, Wipe,
+};
 
 impl Options {
     /// Bits of randomness in a block's address, 0 to 16.
@@ -83,7 +85,66 @@ impl Options {
     /// let options = guarder::Options::new().wipe(false);
     /// ```
     pub const fn wipe(mut self, on: bool) -> Self {
-        self.wipe = on;
+        self.wipe = Wipe::from_switch(on);
+        self
+    }
+
+    /// Fills freed slots with a secret pattern that is never zero and never a valid pointer. A
+    /// write of zeroes to a freed block then shows, and a pointer read from one faults.
+    ///
+    /// ```
+    /// const OPTIONS: guarder::Options = guarder::Options::new().poison(true);
+    /// ```
+    pub const fn poison(mut self, on: bool) -> Self {
+        self.poison = on;
+        self
+    }
+
+    /// Reuses no block while a scan of the program's memory finds a pointer into it.
+    ///
+    /// ```
+    /// const OPTIONS: guarder::Options = guarder::Options::new().sweep(true);
+    /// ```
+    pub const fn sweep(mut self, on: bool) -> Self {
+        self.sweep = on;
+        self
+    }
+
+    /// Scans when the bytes freed reach this share of those last scanned: above 0, up to 1/2.
+    ///
+    /// ```
+    /// const OPTIONS: guarder::Options = guarder::Options::new().sweep(true).sweep_share(1, 8);
+    /// ```
+    pub const fn sweep_share(mut self, numerator: u32, denominator: u32) -> Self {
+        assert!(numerator > 0, "sweep_share must be above 0");
+        self.sweep_share = Ratio::new(numerator, denominator);
+        self
+    }
+
+    /// Chooses which end of a [sampled](Self::sample) block lies against its guard page.
+    ///
+    /// ```
+    /// use guarder::{GuardSide, Options};
+    ///
+    /// const OPTIONS: Options = Options::debug().guard_side(GuardSide::Before);
+    /// ```
+    pub const fn guard_side(mut self, side: GuardSide) -> Self {
+        self.guard_side = side;
+        self
+    }
+
+    /// Aligns a sampled block whose end is guarded to only 1, 2, 4, 8 or 16 `bytes`, or to its
+    /// layout's alignment if that is more. The less it is, the closer the end lies to the guard.
+    ///
+    /// ```
+    /// const OPTIONS: guarder::Options = guarder::Options::debug().guard_align(1);
+    /// ```
+    pub const fn guard_align(mut self, bytes: u8) -> Self {
+        assert!(
+            matches!(bytes, 1 | 2 | 4 | 8 | 16),
+            "guard_align must be 1, 2, 4, 8 or 16"
+        );
+        self.guard_align = bytes;
         self
     }
 

@@ -16,8 +16,8 @@ mod value;
 pub(crate) use config::{FILE, LONGEST_FILE};
 pub(crate) use origin::{Origin, Settings};
 pub(crate) use table::Help;
-pub(crate) use types::{Allocator, Destination, LogPath, Ratio};
-pub use types::{LogFormat, Metadata, OnError, Quarantine, Sites};
+pub(crate) use types::{Allocator, Destination, LogPath, Ratio, Wipe};
+pub use types::{GuardSide, LogFormat, Metadata, OnError, Quarantine, Sites};
 
 /// The allocator's settings, fixed at start-up.
 ///
@@ -46,7 +46,9 @@ pub struct Options {
     pub(crate) overprovision: Ratio,
     pub(crate) offset_reserve: Ratio,
     pub(crate) canary: bool,
-    pub(crate) wipe: bool,
+    pub(crate) wipe: Wipe,
+    pub(crate) poison: bool,
+    pub(crate) check_copies: bool,
     /// Zero is off, here and in the other intervals.
     pub(crate) neighbour_interval: u32,
     pub(crate) patrol_interval: u32,
@@ -54,6 +56,10 @@ pub struct Options {
     pub(crate) sites: Sites,
     pub(crate) sample: u32,
 
+    pub(crate) sweep: bool,
+    pub(crate) sweep_share: Ratio,
+    pub(crate) guard_side: GuardSide,
+    pub(crate) guard_align: u8,
     pub(crate) metadata: Metadata,
     pub(crate) check_at_exit: bool,
     pub(crate) on_error: OnError,
@@ -83,13 +89,19 @@ impl Options {
             overprovision: Ratio::new(1, 8),
             offset_reserve: Ratio::new(1, 8),
             canary: true,
-            wipe: true,
+            wipe: Wipe::All,
+            poison: false,
+            check_copies: true,
             neighbour_interval: 16,
             patrol_interval: 1024,
             strict_delete: false,
             sites: Sites::Off,
             sample: 0,
 
+            sweep: false,
+            sweep_share: Ratio::new(1, 4),
+            guard_side: GuardSide::Random,
+            guard_align: 16,
             metadata: Metadata::Local,
             check_at_exit: false,
             on_error: OnError::Abort,
@@ -105,7 +117,8 @@ impl Options {
         }
     }
 
-    /// The `fast` preset: canaries, guard pages and checked frees, but little entropy and no wiping.
+    /// The `fast` preset: canaries, guard pages and checked frees, but little entropy, and it wipes
+    /// only small blocks.
     ///
     /// ```
     /// const OPTIONS: guarder::Options = guarder::Options::fast();
@@ -116,7 +129,8 @@ impl Options {
             pool_bytes: 4 << 10,
             overprovision: Ratio::ZERO,
             offset_reserve: Ratio::ZERO,
-            wipe: false,
+            wipe: Wipe::Small,
+            check_copies: false,
             neighbour_interval: 1024,
             patrol_interval: 8192,
             ..Self::new()
@@ -137,6 +151,7 @@ impl Options {
             offset_reserve: Ratio::new(1, 4),
             neighbour_interval: 1,
             patrol_interval: 256,
+            poison: true,
             strict_delete: true,
             sites: Sites::USUAL,
             ..Self::new()
@@ -155,6 +170,10 @@ impl Options {
     /// Takes from `preset` the settings in which presets differ, or may come to, and keeps the rest.
     fn adopt(&mut self, preset: Self) {
         *self = Self {
+            sweep: self.sweep,
+            sweep_share: self.sweep_share,
+            guard_side: self.guard_side,
+            guard_align: self.guard_align,
             metadata: self.metadata,
             check_at_exit: self.check_at_exit,
             on_error: self.on_error,

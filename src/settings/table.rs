@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::shown::{self, Shown};
 use super::value::{self, choice, is, letters};
-use super::{Allocator, LogFormat, Metadata, OnError, Options};
+use super::{Allocator, GuardSide, LogFormat, Metadata, OnError, Options, Ratio, Wipe};
 
 #[derive(Debug)]
 pub(super) struct Entry {
@@ -32,6 +32,17 @@ const ALLOCATORS: &[(&str, Allocator)] = &[
     ("guarder", Allocator::Guarder),
     ("system", Allocator::System),
     ("glibc", Allocator::System),
+];
+
+const WIPES: &[(&str, Wipe)] = &[
+    ("on", Wipe::All),
+    ("small", Wipe::Small),
+    ("off", Wipe::Off),
+];
+const SIDES: &[(&str, GuardSide)] = &[
+    ("random", GuardSide::Random),
+    ("after", GuardSide::After),
+    ("before", GuardSide::Before),
 ];
 
 type Preset = (&'static str, fn() -> Options);
@@ -77,7 +88,7 @@ pub(super) static TABLE: &[Entry] = &[
         name: "pool_bytes",
         range: "a size such as 64K, or unlimited",
         default: "64K",
-        help: "Memory for a thread's candidate slots in each size class",
+        help: "Memory for the candidate slots of each pool",
         set: |options, text| value::size(text).map(|new| options.pool_bytes = new),
         get: |options| shown::size(options.pool_bytes),
     },
@@ -123,11 +134,32 @@ pub(super) static TABLE: &[Entry] = &[
     },
     Entry {
         name: "wipe",
-        range: SWITCH,
+        range: "on, small or off",
         default: "on",
         help: "Erase freed blocks, and verify them whole on reuse",
-        set: |options, text| value::switch(text).map(|new| options.wipe = new),
-        get: |options| shown::switch(options.wipe),
+        set: |options, text| {
+            let switched = value::switch(text).map(Wipe::from_switch);
+            switched
+                .or(choice(text, WIPES))
+                .map(|new| options.wipe = new)
+        },
+        get: |options| shown::choice(options.wipe, WIPES),
+    },
+    Entry {
+        name: "poison",
+        range: SWITCH,
+        default: "off",
+        help: "Fill freed slots with a secret pattern rather than zeroes",
+        set: |options, text| value::switch(text).map(|new| options.poison = new),
+        get: |options| shown::switch(options.poison),
+    },
+    Entry {
+        name: "check_copies",
+        range: SWITCH,
+        default: "on",
+        help: "Check memcpy, memmove and memset against the sizes of blocks",
+        set: |options, text| value::switch(text).map(|new| options.check_copies = new),
+        get: |options| shown::switch(options.check_copies),
     },
     Entry {
         name: "neighbour_interval",
@@ -168,6 +200,42 @@ pub(super) static TABLE: &[Entry] = &[
         help: "Put one block in so many against a guard page and record its history",
         set: |options, text| value::interval(text).map(|new| options.sample = new),
         get: |options| shown::interval(options.sample),
+    },
+    Entry {
+        name: "guard_side",
+        range: "random, after or before",
+        default: "random",
+        help: "Which end of a sampled block lies against its guard page",
+        set: |options, text| choice(text, SIDES).map(|new| options.guard_side = new),
+        get: |options| shown::choice(options.guard_side, SIDES),
+    },
+    Entry {
+        name: "guard_align",
+        range: "1, 2, 4, 8 or 16",
+        default: "16",
+        help: "Alignment of a sampled block whose end lies against its guard page",
+        set: |options, text| value::alignment(text).map(|new| options.guard_align = new),
+        get: |options| Shown::Number(options.guard_align.into()),
+    },
+    Entry {
+        name: "sweep",
+        range: SWITCH,
+        default: "off",
+        help: "Reuse no block while a scan of memory finds a pointer into it",
+        set: |options, text| value::switch(text).map(|new| options.sweep = new),
+        get: |options| shown::switch(options.sweep),
+    },
+    Entry {
+        name: "sweep_share",
+        range: "above 0, up to 1/2",
+        default: "25%",
+        help: "Scan when the bytes freed reach this share of the bytes last scanned",
+        set: |options, text| {
+            value::ratio(text)
+                .filter(|new| *new != Ratio::ZERO)
+                .map(|new| options.sweep_share = new)
+        },
+        get: |options| Shown::Ratio(options.sweep_share),
     },
     Entry {
         name: "metadata",

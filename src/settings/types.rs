@@ -106,6 +106,39 @@ pub enum LogFormat {
     Json,
 }
 
+/// Which freed blocks are erased.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wipe {
+    All,
+    /// Those in slots of under 4 KiB.
+    Small,
+    Off,
+}
+
+impl Wipe {
+    pub(super) const fn from_switch(on: bool) -> Self {
+        if on { Self::All } else { Self::Off }
+    }
+}
+
+/// Which end of a sampled block lies against its guard page.
+///
+/// ```
+/// use guarder::{GuardSide, Options};
+///
+/// const OPTIONS: Options = Options::debug().guard_side(GuardSide::After);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GuardSide {
+    /// Either, by chance.
+    Random,
+    /// Its end, which traps overflows.
+    After,
+    /// Its start, which traps underflows.
+    Before,
+}
+
 /// Who serves the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Allocator {

@@ -85,6 +85,10 @@ pub(super) fn entropy(text: &[u8]) -> Option<u8> {
     number(text).filter(|bits| *bits <= MAX_ENTROPY)
 }
 
+pub(super) fn alignment(text: &[u8]) -> Option<u8> {
+    number(text).filter(|bytes| matches!(bytes, 1 | 2 | 4 | 8 | 16))
+}
+
 pub(super) fn size(text: &[u8]) -> Option<usize> {
     choice(text, &[("unlimited", usize::MAX)]).or_else(|| number(text))
 }

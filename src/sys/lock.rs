@@ -59,7 +59,7 @@ impl RawLock {
         }
     }
 
-    fn is_frozen(&self) -> bool {
+    pub fn is_frozen(&self) -> bool {
         self.0.load(Relaxed) == FROZEN
     }
 
@@ -142,6 +142,20 @@ impl<T> Lock<T> {
             hold,
             stays_in_its_thread: PhantomData,
         }
+    }
+
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        count_locks(1);
+        if !self.raw.try_take() {
+            count_locks(-1);
+            return None;
+        }
+        Some(Guard {
+            lock: self,
+            hold: Hold::Owned,
+            stays_in_its_thread: PhantomData,
+        })
     }
 
     pub fn raw(&self) -> &RawLock {

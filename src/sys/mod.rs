@@ -16,6 +16,7 @@ mod link_map;
 pub(crate) mod loan;
 mod lock;
 pub(crate) mod logging;
+pub(crate) mod memory;
 pub(crate) mod module;
 mod output;
 pub(crate) mod pages;

@@ -25,6 +25,10 @@ impl Span {
         self.start + self.len
     }
 
+    pub const fn contains(self, address: usize) -> bool {
+        address.wrapping_sub(self.start) < self.len
+    }
+
     /// The whole pages within the span.
     pub const fn inner_pages(self, page: usize) -> Self {
         Self::between(round_up(self.start, page), round_down(self.end(), page))
@@ -37,8 +41,8 @@ impl Span {
 
     /// The pages of a span that starts and ends with one.
     pub fn pages(self, page: usize) -> impl Iterator<Item = Self> {
-        let starts = (self.start..self.end()).step_by(page);
-        starts.map(move |start| Self { start, len: page })
+        let mut rest = self;
+        core::iter::from_fn(move || rest.take(page))
     }
 
     /// The longest runs of those pages that are all `wanted`.
@@ -85,6 +89,12 @@ pub(crate) enum Access {
 pub(crate) enum Advice {
     Discard = libc::MADV_DONTNEED as isize,
     HugePages = libc::MADV_HUGEPAGE as isize,
+    NoHugePages = libc::MADV_NOHUGEPAGE as isize,
+    Cold = libc::MADV_COLD as isize,
+    PopulateForReading = libc::MADV_POPULATE_READ as isize,
+    ShareWithChildren = libc::MADV_DOFORK as isize,
+    KeepInChildren = libc::MADV_KEEPONFORK as isize,
+    Dump = libc::MADV_DODUMP as isize,
     Populate = libc::MADV_POPULATE_WRITE as isize,
     KeepFromChildren = libc::MADV_DONTFORK as isize,
     ZeroInChildren = libc::MADV_WIPEONFORK as isize,
@@ -104,6 +114,25 @@ pub(crate) fn map(hint: usize, len: usize, access: Access) -> Result<Span, Errno
     // SAFETY: without `MAP_FIXED`, no existing mapping is replaced.
     let start = unsafe { map_anonymous(Span { start: hint, len }, access, 0) }?;
     Ok(Span { start, len })
+}
+
+/// Maps exactly `span`. False if something is in the way.
+pub(crate) fn map_at(span: Span, access: Access) -> Result<bool, Errno> {
+    let mapped = map(span.start, span.len, access)?;
+    if mapped != span {
+        // SAFETY: mapped just now, and not handed on.
+        unsafe { unmap(mapped) };
+    }
+    Ok(mapped == span)
+}
+
+/// Whether reading `address` would succeed. The kernel tries it, so nothing faults.
+pub(crate) fn is_readable(address: usize) -> bool {
+    let (word, no_time) = (address & !3, [0_u64; 2]);
+    let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
+    let args = [word, wait, 0x5eed, no_time.as_ptr() as usize];
+    // SAFETY: the call only reads the word and the timeout.
+    unsafe { syscall(libc::SYS_futex, args) != Err(Errno(libc::EFAULT)) }
 }
 
 /// Whether the kernel would grant `len` more writable bytes.
@@ -152,32 +181,55 @@ pub(crate) unsafe fn advise(span: Span, advice: Advice) -> Result<(), Errno> {
     unsafe { memory_call(libc::SYS_madvise, [span.start, span.len, advice as usize]) }.map(drop)
 }
 
-/// Faults in `span` for writing, which costs less than a fault for each page. Best effort.
-pub(crate) fn populate(span: Span) {
+/// Faults in `span` for writing, which costs less than a fault for each page.
+pub(crate) fn populate(span: Span) -> Result<(), Errno> {
     // SAFETY: this advice changes no contents.
-    let _ = unsafe { advise(span, Advice::Populate) };
+    unsafe { advise(span, Advice::Populate) }
+}
+
+/// Maps the shared zero page wherever `span` has no page, which costs no memory. Best effort.
+pub(crate) fn populate_for_reading(span: Span) {
+    // SAFETY: this advice changes no contents.
+    let _ = unsafe { advise(span, Advice::PopulateForReading) };
+}
+
+/// Undoes the protection and the advice that a program may have left on `span`.
+///
+/// # Safety
+/// `span` is the caller's, and nothing relies on any of that.
+pub(crate) unsafe fn restore(span: Span) -> Result<(), Errno> {
+    use Advice::{Dump, KeepInChildren, RemoveGuard, ShareWithChildren};
+    // SAFETY: the caller owns the span. Where advice is refused, the program could give none.
+    unsafe {
+        for advice in [RemoveGuard, ShareWithChildren, KeepInChildren, Dump] {
+            let _ = advise(span, advice);
+        }
+        protect(span, Access::ReadWrite)
+    }
+}
+
+/// Whether any of `span` may be locked in memory. If so, the kernel refuses to age it.
+pub(crate) fn is_locked(span: Span, page: usize) -> bool {
+    // Ageing all of it would cost a walk. A lock on a part leaves two mappings, which do not move.
+    let first = Span { len: page, ..span };
+    // SAFETY: this advice changes no contents.
+    unsafe { advise(first, Advice::Cold) == Err(Errno(libc::EINVAL)) }
+}
+
+/// Adds `len` zeroed bytes to the mapping that ends with `last_page`, if nothing is in the way.
+///
+/// # Safety
+/// The mapping, and the addresses that it gains, are the caller's.
+pub(crate) unsafe fn extend(last_page: Span, len: usize) -> Result<(), Errno> {
+    let args = [last_page.start, last_page.len, last_page.len + len, 0];
+    // SAFETY: the caller owns both parts, and nothing moves.
+    unsafe { memory_call(libc::SYS_mremap, args) }.map(drop)
 }
 
 /// Asks for huge pages in `span`. Best effort.
 pub(crate) fn prefer_huge(span: Span) {
     // SAFETY: this advice changes no contents.
     let _ = unsafe { advise(span, Advice::HugePages) };
-}
-
-/// Tells `each` whether each page of `span` is resident. Stops where the kernel will not say.
-pub(crate) fn survey(span: Span, page: usize, mut each: impl FnMut(Span, bool)) {
-    let mut answers = [0_u8; 256];
-    let mut rest = span;
-    while let Some(mut part) = rest.take(rest.len.min(answers.len() * page).max(page)) {
-        let args = [part.start, part.len, answers.as_mut_ptr() as usize];
-        // SAFETY: the kernel writes one byte for each page.
-        if unsafe { syscall(libc::SYS_mincore, args) }.is_err() {
-            return;
-        }
-        for (answer, page) in answers.iter().zip(core::iter::from_fn(|| part.take(page))) {
-            each(page, answer & 1 != 0);
-        }
-    }
 }
 
 /// Whether the kernel would accept `advice`, and is really being asked.
@@ -206,8 +258,9 @@ pub(crate) unsafe fn detach(span: Span, hint: usize) -> Result<Span, Errno> {
 /// Moves the mapping `from` over the start of `to`, and extends it with zeroed pages to fill `to`.
 ///
 /// # Safety
-/// Both are the caller's, and `to` is inaccessible. On success `from` is unmapped.
-pub(crate) unsafe fn attach(from: Span, to: Span) -> Result<(), Errno> {
+/// Both are the caller's, and nothing relies on the contents of `to`. On success `from` is
+/// unmapped. On failure `to` is as it was, or new with `access`, or at worst unmapped.
+pub(crate) unsafe fn attach(from: Span, to: Span, access: Access) -> Result<(), Errno> {
     let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
     let args = [from.start, from.len, to.len, flags, to.start];
     // SAFETY: the caller owns both spans.
@@ -215,7 +268,7 @@ pub(crate) unsafe fn attach(from: Span, to: Span) -> Result<(), Errno> {
         .map(drop)
         .inspect_err(|_| {
             // SAFETY: this replaces nothing. The kernel may have unmapped `to` before it failed.
-            let _ = unsafe { map_anonymous(to, Access::None, libc::MAP_FIXED_NOREPLACE) };
+            let _ = unsafe { map_anonymous(to, access, libc::MAP_FIXED_NOREPLACE) };
         })
 }
 

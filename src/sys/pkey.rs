@@ -21,16 +21,24 @@ impl Key {
 
     /// Every thread starts out denied: this one by the call, and the others by the kernel's
     /// default, which signal handlers get too.
-    pub fn allocate() -> Result<Self, Errno> {
+    pub fn allocate() -> Result<&'static Self, Errno> {
+        /// Read-only, as all that decides where metadata lies must be.
+        static KEYS: [Key; 16] = {
+            let (mut keys, mut number) = ([Key::NONE; 16], 1);
+            while number < keys.len() {
+                keys[number].bits = DENY_ALL << (2 * number);
+                number += 1;
+            }
+            keys
+        };
         if !rights::exist() {
             return Err(Errno(libc::EOPNOTSUPP));
         }
         // SAFETY: the call takes no pointer.
         let number = unsafe { syscall(libc::SYS_pkey_alloc, [0, DENY_ACCESS as usize]) }?;
         // Key 0 is everybody's, so only a sandbox that fakes success answers with it.
-        let bits = DENY_ALL << (2 * number);
-        (number != 0)
-            .then_some(Self { bits })
+        KEYS.get(number)
+            .filter(|_| number != 0)
             .ok_or(Errno(libc::ENOSYS))
     }
 
@@ -59,7 +67,9 @@ impl Key {
         // SAFETY: neither has contents, and the copy is not handed on.
         unsafe {
             match sample.and_then(|sample| pages::detach(sample, 0).ok()) {
-                Some(copy) => pages::attach(copy, span).inspect_err(|_| pages::unmap(copy)),
+                Some(copy) => {
+                    pages::attach(copy, span, Access::None).inspect_err(|_| pages::unmap(copy))
+                }
                 None => self.protect(span, Access::None, self.number()),
             }
         }

@@ -18,6 +18,15 @@ fn identifier(call: c_long) -> u32 {
     unsafe { syscall(call, []) }.unwrap_or(0) as u32
 }
 
+/// How many processors this thread may use. Zero if the kernel will not say.
+pub(crate) fn processors() -> usize {
+    let mut mask = [0_u64; 128];
+    let args = [0, size_of_val(&mask), mask.as_mut_ptr() as usize];
+    // SAFETY: the kernel writes at most the mask.
+    let _ = unsafe { syscall(libc::SYS_sched_getaffinity, args) };
+    mask.iter().map(|word| word.count_ones() as usize).sum()
+}
+
 /// The name that `ps` shows for this thread.
 pub(crate) fn thread_name(buffer: &mut [u8; 16]) -> &[u8] {
     let args = [libc::PR_GET_NAME as usize, buffer.as_mut_ptr() as usize];

@@ -2,18 +2,16 @@
 
 use core::arch::{asm, global_asm};
 
-/// The thread's cache while the fast path may use it and the heap wipes, else zero.
-pub(crate) const FAST_CACHE: Word<0> = Word;
-/// The same, in a heap that does not wipe.
-pub(crate) const UNWIPED_CACHE: Word<24> = Word;
+/// The thread's cache while the fast path may allocate from it, else zero.
+pub(crate) const ALLOCATING_CACHE: Word<0> = Word;
+/// The same, for freeing and resizing.
+pub(crate) const FREEING_CACHE: Word<24> = Word;
 /// Where the thread stands in its life: see `process::thread`.
 pub(crate) const THREAD: Word<8> = Word;
 /// Non-zero while the thread holds every lock for `fork`.
 pub(crate) const FORKING: Word<16> = Word;
 /// One more than the name of the partition that the thread has entered, or zero.
 pub(crate) const PARTITION: Word<32> = Word;
-/// The thread's cache while the routine path may use it, else zero.
-pub(crate) const ROUTINE_CACHE: Word<40> = Word;
 /// How many locks the thread holds, or is about to.
 pub(crate) const LOCKS: Word<48> = Word;
 /// How many of those are borrowed from a `fork`.
@@ -23,8 +21,8 @@ pub(crate) const UNLOCKED_FORKS: Word<64> = Word;
 /// What a forked child has yet to renew: see `process::fork`.
 pub(crate) const RENEWAL: Word<72> = Word;
 /// Non-zero if the thread's `fork` has locked libc's list of streams.
-pub(crate) const HOLDS_STREAMS: Word<80> = Word;
-const BYTES: usize = 88;
+pub(crate) const HOLDS_STREAMS: Word<40> = Word;
+const BYTES: usize = 80;
 
 /// Lends its mangled name to the words, so that two versions of this crate do not share them.
 static ANCHOR: u8 = 0;

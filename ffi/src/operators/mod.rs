@@ -7,7 +7,7 @@ mod unwinding;
 
 use core::ffi::c_void;
 
-use crate::raw::{Claim, Family, Fast, Request};
+use crate::raw::{Claim, Family, Request, fast};
 
 /// Which pair of operators is meant.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,20 +43,17 @@ fn new_or(
     form: impl Fn() -> Form,
     slow: impl FnOnce(usize) -> *mut c_void,
 ) -> *mut c_void {
-    Fast::enter(
-        #[inline(always)]
-        move |fast| {
-            let request = Request::new(size).family(form().family());
-            match if binding::is_direct() {
-                fast.allocate(request)
-            } else {
-                None
-            } {
-                Some(block) => block.as_ptr().cast(),
-                None => slow(size),
-            }
-        },
-    )
+    {
+        let request = Request::new(size).family(form().family());
+        match if binding::is_direct() {
+            fast::allocate(request)
+        } else {
+            None
+        } {
+            Some(block) => block.as_ptr().cast(),
+            None => slow(size),
+        }
+    }
 }
 
 /// # Safety
@@ -68,15 +65,12 @@ unsafe fn delete_or(
     claim: impl Fn(usize) -> Claim,
     slow: impl FnOnce(*mut c_void, usize),
 ) {
-    Fast::enter(
-        #[inline(always)]
-        move |fast| {
-            // SAFETY: the caller's promise.
-            if !binding::is_direct() || unsafe { fast.free(block.cast(), claim(size)) }.is_none() {
-                slow(block, size);
-            }
-        },
-    )
+    {
+        // SAFETY: the caller's promise.
+        if !binding::is_direct() || unsafe { fast::free(block.cast(), claim(size)) }.is_none() {
+            slow(block, size);
+        }
+    }
 }
 
 /// Exports functions under their mangled names, in the section by which they are told from a

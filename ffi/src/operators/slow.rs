@@ -20,7 +20,8 @@ fn allocate(size: usize, align: usize, form: Form, wrappers: u32) -> *mut c_void
         return allocate_by_name(size.max(1), align, form);
     };
     let request = Request::new(size).aligned(align).family(family);
-    malloc::slow::or_out_of_memory(raw::allocate(request, &Caller::here(wrappers)))
+    // SAFETY: the caller is used only within this call.
+    malloc::slow::or_out_of_memory(raw::allocate(request, &unsafe { Caller::here(wrappers) }))
 }
 
 fn allocate_by_name(size: usize, align: usize, form: Form) -> *mut c_void {

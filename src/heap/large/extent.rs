@@ -1,184 +1,200 @@
 //! Address space for one block, of which only the block's pages are accessible.
+//!
+//! An extent lies *apart* while mappings are plentiful: only its open pages are mapped, so its
+//! guards and its quarantine cost nothing. Otherwise it is *carved* from a region, and covered.
+//!
+//! # Safety
+//! The methods may change any page of the extent, so only the holder of its record calls them.
 
-use crate::crypto::Random;
-use crate::diagnose::{Block, Fault};
-use crate::slot::{Checks, bytes};
-use crate::space::{Cover, Guards};
+use crate::heap::crypto::Random;
+use crate::heap::slot::{Checks, bytes};
+use crate::heap::space::{Cover, Guards};
+use crate::heap::{Block, Fault};
 use crate::sys::pages::{self, Access, Advice, Span};
 
-/// A guard, the open pages, the room to grow and a guard.
-pub(super) const MAPPINGS_APART: usize = 4;
 /// A program cannot free a block this small with its pages altered, even under glibc.
 const NEVER_ALTERED: usize = 64 << 10;
 
-/// Its methods may change any page of `span`, so only the thread that holds the record calls them.
 #[derive(Clone, Copy, Default, Hash)]
 pub(super) struct Extent {
     pub span: Span,
     /// The pages of the block, or of the last one if the extent is closed.
     pub open: Span,
     pub partition: u32,
-    pub is_sample: bool,
-    /// A mapping of its own, whose pages can move. Otherwise it is carved from a shared region,
-    /// which spares mappings.
     pub is_apart: bool,
-    /// What guards the pages before and after the open ones. When closed, the first guards all.
-    covers: [Cover; 2],
+    pub is_open: bool,
+    pub is_snug: bool,
+    /// Whether the block was asked for as zeroes.
+    pub is_zeroed: bool,
+    /// Of a carved extent: before the open pages, on them once they are closed, and after them.
+    covers: [Cover; 3],
 }
 
 impl Extent {
-    /// `span` is as `Regions` dealt it: inaccessible if it is apart, and otherwise untouched.
     pub fn new(span: Span, partition: u32, is_apart: bool) -> Self {
-        let cover = if is_apart {
-            Cover::Protection
-        } else {
-            Cover::None
-        };
         Self {
             span,
             partition,
             is_apart,
-            covers: [cover; 2],
             ..Self::default()
         }
     }
 
-    /// Whether the extent is unmapped after its quarantine, rather than kept for another block.
-    pub fn is_used_once(&self) -> bool {
-        self.is_apart && self.partition == 0
+    /// What is checked around the block: the open pages, and one more on a side with no guard.
+    pub fn room(&self, page: usize) -> Span {
+        let beyond = |cover| usize::from(!self.is_apart && cover == Cover::None) * page;
+        let [before, _, after] = self.covers.map(beyond);
+        Span::between(self.open.start - before, self.open.end() + after)
     }
 
-    /// The open pages, and either side of them that has no guard.
-    pub fn accessible(&self) -> Span {
-        let [before, after] = self.covers.map(|cover| match cover {
-            Cover::None => self.span,
-            _ => self.open,
-        });
-        Span::between(before.start, after.end())
+    /// Notes that `open` has been mapped in an extent that is apart.
+    pub fn note_mapped(&mut self, open: Span, guards: &Guards) {
+        (self.open, self.is_open) = (open, true);
+        guards.count_mappings(1);
+        guards.count_guards(2, true);
     }
 
-    /// Makes `open` accessible and zero, in an extent that is new or closed.
-    pub fn open(&mut self, open: Span, guards: &Guards, random: &mut Random) -> Option<()> {
+    /// Notes that the open pages of an extent that is apart are no longer its own.
+    pub fn note_moved(&mut self, guards: &Guards) {
+        self.is_open = false;
+        guards.count_mappings(-1);
+    }
+
+    /// Notes that a carved extent has been unmapped.
+    pub fn note_unmapped(&mut self, guards: &Guards) {
+        guards.count_mappings(-self.mappings());
+        (self.is_apart, self.is_open, self.covers) = (true, false, [Cover::None; 3]);
+    }
+
+    /// How many more mappings its region has for the covers: two for each run of protection.
+    fn mappings(&self) -> isize {
+        let [before, middle, after] = self.covers.map(|cover| cover == Cover::Protection);
+        2 * (isize::from(before) + isize::from(middle && !before) + isize::from(after && !middle))
+    }
+
+    /// Makes `open` accessible and zero, in a carved extent that is new or closed.
+    pub unsafe fn open_carved(
+        &mut self,
+        open: Span,
+        guards: &Guards,
+        random: &mut Random,
+    ) -> Option<()> {
         // SAFETY: the extent has no block.
         unsafe {
-            if self.is_apart {
-                pages::protect(open, Access::ReadWrite).ok()?;
-                self.opened(open, guards);
-                return Some(());
+            if self.covers == [Cover::Markers; 3] {
+                pages::advise(open, Advice::RemoveGuard).ok()?;
+                guards.count_guards(2, true);
+            } else {
+                if self.open.len > 0 {
+                    self.uncover(guards)?;
+                }
+                let markers = guards.markers_work();
+                self.covers[0] =
+                    guards.place(Span::between(self.span.start, open.start), markers, random);
+                self.covers[2] =
+                    guards.place(Span::between(open.end(), self.span.end()), markers, random);
             }
-            let markers = guards.markers_work();
-            if self.covers[0] == Cover::Markers
-                && markers
-                && pages::advise(open, Advice::RemoveGuard).is_ok()
-            {
-                self.covers[1] = Cover::Markers;
-                self.opened(open, guards);
-                return Some(());
+        }
+        (self.open, self.is_open, self.covers[1]) = (open, true, Cover::None);
+        Some(())
+    }
+
+    /// Makes all of a closed, carved extent accessible and zero.
+    unsafe fn uncover(&mut self, guards: &Guards) -> Option<()> {
+        // SAFETY: the extent has no block.
+        unsafe {
+            if self.covers.contains(&Cover::Markers) {
+                pages::advise(self.span, Advice::RemoveGuard).ok()?;
             }
-            if self.open.len > 0 {
-                self.reset(guards)?;
+            if self.covers.contains(&Cover::Protection) {
+                pages::protect(self.span, Access::ReadWrite).ok()?;
             }
-            self.open = open;
-            self.covers = self.sides().map(|side| guards.place(side, markers, random));
+            guards.count_mappings(-self.mappings());
+            if core::mem::take(&mut self.covers).contains(&Cover::None) {
+                discard(self.span);
+            }
         }
         Some(())
     }
 
-    /// Notes that `open` has been made accessible between guards that were there already.
-    pub fn opened(&mut self, open: Span, guards: &Guards) {
-        self.open = open;
-        guards.count(self.covers[0], 2);
-    }
-
-    pub fn note_unguarded_end(&mut self) {
-        self.covers[1] = Cover::None;
-    }
-
-    fn sides(&self) -> [Span; 2] {
-        [
-            Span::between(self.span.start, self.open.start),
-            Span::between(self.open.end(), self.span.end()),
-        ]
-    }
-
-    /// Makes the open pages end at `end`, which leaves a guard after it.
-    pub fn move_end(&mut self, end: usize, guards: &Guards, random: &mut Random) -> Option<()> {
+    /// Makes the open pages end at `end`, which leaves a guard after them. New pages are zero.
+    pub unsafe fn move_end(&mut self, end: usize, page: usize) -> Option<()> {
         let old_end = self.open.end();
+        let (grows, change) = (
+            end > old_end,
+            Span::between(end.min(old_end), end.max(old_end)),
+        );
+        let (start, len) = (old_end - page, page);
         // SAFETY: only pages beyond the shorter of the two blocks change.
         unsafe {
-            if end == old_end {
-                return Some(());
-            } else if self.is_apart && end > old_end {
-                pages::protect(Span::between(old_end, end), Access::ReadWrite).ok()?;
-            } else if self.is_apart {
-                pages::replace(Span::between(end, old_end), Access::None).ok()?;
-            } else {
-                let tail = Span::between(end.min(old_end), self.span.end());
-                pages::replace(tail, Access::ReadWrite).ok()?;
-                guards.lift(self.covers[1]);
-                let after = Span::between(end, self.span.end());
-                self.covers[1] = guards.place(after, guards.markers_work(), random);
+            match (self.is_apart, grows, self.covers[2]) {
+                _ if change.len == 0 => {}
+                (true, true, _) => pages::extend(Span { start, len }, change.len).ok()?,
+                (true, false, _) => pages::unmap(change),
+                (false, true, Cover::Markers) => pages::advise(change, Advice::RemoveGuard).ok()?,
+                (false, true, Cover::Protection) => {
+                    pages::protect(change, Access::ReadWrite).ok()?
+                }
+                (false, true, Cover::None) => discard(change),
+                // A carved extent cannot give its address space back, so the block moves.
+                (false, false, _) => return None,
             }
         }
         self.open = Span::between(self.open.start, end);
         Some(())
     }
 
-    /// Drops the block's pages and makes them inaccessible, or failing that, zero.
-    pub fn close(&mut self, guards: &Guards, random: &mut Random) {
-        // SAFETY: the block has been given up. If its pages cannot be replaced they are still open.
+    /// Drops the block's pages and makes them inaccessible, or failing that, zero. `None` if the
+    /// extent is unfit for another block.
+    pub unsafe fn close(&mut self, guards: &Guards, random: &mut Random) -> Option<()> {
+        if !self.is_open {
+            return Some(());
+        }
+        // SAFETY: the block has been given up.
         unsafe {
-            let closed = if self.is_apart {
-                self.covers = [Cover::Protection; 2];
-                pages::replace(self.span, Access::None).is_ok()
-            } else {
-                let markers = guards.markers_work();
-                let quick =
-                    markers && self.covers == [Cover::Markers; 2] && self.open.len < NEVER_ALTERED;
-                (quick && pages::advise(self.open, Advice::InstallGuard).is_ok())
-                    || (self.reset(guards))
-                        .map(|()| self.covers[0] = guards.cover(self.span, markers, random))
-                        .is_some()
-            };
-            if !closed {
-                bytes::wipe_long(self.open);
-                self.forget_covers(guards);
+            if self.is_apart {
+                pages::unmap(self.open);
+                self.note_moved(guards);
+                return Some(());
+            }
+            self.is_open = false;
+            if self.open.len >= NEVER_ALTERED {
+                pages::restore(self.open).ok()?;
+            }
+            if self.covers[0] == Cover::Markers
+                && pages::advise(self.open, Advice::InstallGuard).is_ok()
+            {
+                self.covers[1] = Cover::Markers;
+                return Some(());
+            }
+            discard(self.open);
+            let before = self.mappings();
+            let is_cheap =
+                self.covers.contains(&Cover::Protection) || guards.can_spare_mapping(random);
+            if is_cheap && pages::protect(self.open, Access::None).is_ok() {
+                self.covers[1] = Cover::Protection;
+                guards.count_mappings(self.mappings() - before);
             }
         }
-    }
-
-    /// Detects a write to the last `block` of a closed extent that could not be guarded.
-    pub fn examine_closed(&self, block: Block) -> Option<Fault> {
-        (self.covers[0] == Cover::None).then_some(())?;
-        // SAFETY: with no cover, the last block's pages are accessible.
-        unsafe { Checks::examine_zeroes(self.open, block) }
-    }
-
-    /// Whether a closed extent can be opened again: one that is apart relies on its protection.
-    pub fn is_reusable(&self) -> bool {
-        !self.is_apart || self.covers[0] == Cover::Protection
-    }
-
-    /// Returns to the budget the mappings of an extent that is about to be unmapped.
-    pub fn refund(&mut self, guards: &Guards) {
-        self.forget_covers(guards);
-        if self.is_apart {
-            guards.refund(MAPPINGS_APART);
-        }
-    }
-
-    /// Makes all of a carved extent accessible and zero, whatever the program did to its pages.
-    unsafe fn reset(&mut self, guards: &Guards) -> Option<()> {
-        // SAFETY: the caller has no block here.
-        unsafe { pages::replace(self.span, Access::ReadWrite) }.ok()?;
-        self.forget_covers(guards);
         Some(())
     }
 
-    fn forget_covers(&mut self, guards: &Guards) {
-        if !self.is_apart {
-            self.covers.into_iter().for_each(|cover| guards.lift(cover));
+    /// Detects a write to the last `block` of a closed extent that could not be covered.
+    pub unsafe fn examine_closed(&self, block: Block) -> Option<Fault> {
+        if self.is_apart || self.covers[1] != Cover::None {
+            return None;
         }
-        self.covers = [Cover::None; 2];
+        // SAFETY: with no cover, the last block's pages are accessible.
+        unsafe { Checks::examine_zeroes(self.open, block) }
+    }
+}
+
+/// Zeroes accessible pages. The kernel will not drop those that are locked.
+unsafe fn discard(span: Span) {
+    // SAFETY: the caller gives the contents up.
+    unsafe {
+        if pages::advise(span, Advice::Discard).is_err() {
+            bytes::wipe_used_pages(span);
+        }
     }
 }

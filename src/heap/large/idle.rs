@@ -1,264 +1,262 @@
-//! Where an extent comes from, and where it goes: a quarantine, then the kernel or its pool.
+//! Extents that have no block: in quarantine, and then forgotten or kept for another.
+//!
+//! An extent is kept if it is carved, or if its addresses belong to a partition.
 
 use core::hash::{Hash, Hasher};
 
-use super::extent::MAPPINGS_APART;
-use super::stash::Stash;
-use super::{Extent, HeldLarge, Large, Purpose};
-use crate::cache::Local;
-use crate::heap::owner::Owner;
-use crate::heap::{Heap, Request};
-use crate::slot::{State, Word};
-use crate::space::{Directory, GRANULE};
-use crate::sys::pages::{HUGE_PAGE, Span, round_up};
+use super::extent::Extent;
+use super::record::{Held, Large};
+use crate::heap::cache::Local;
+use crate::heap::slot::{State, Word};
+use crate::heap::space::{Directory, Entry, Ring, Stack};
+use crate::heap::{Heap, Owner};
 
-/// The most extents and bytes that wait: for ordinary blocks, and for samples.
-const QUARANTINE_LIMITS: [(usize, usize); 2] = [(256, 128 << 20), (8192, 1 << 30)];
-/// From this size up an extent is always a mapping of its own.
-const ALWAYS_APART: usize = 32 << 20;
+/// How many later frees an ordinary extent waits for, and a snug one.
+const WAITS: [usize; 2] = [256, 8192];
+/// Carved extents are mapped while they wait, and this bounds those of ordinary blocks.
+const MOST_WAITING_BYTES: usize = 256 << 20;
+/// A partition's extents of one length are drawn from enough to fill this, if `entropy` asks.
+const CANDIDATE_BYTES: usize = 2 << 30;
 
 #[derive(Default)]
 pub(in crate::heap) struct Idle {
-    quarantines: [Queue; 2],
-    /// Closed extents that have waited, by partition and length.
-    pools: Directory<Queue>,
-    /// Records with no extent.
-    spare: Queue,
-    pub(super) stash: Stash,
+    /// Ordinary extents and snug ones, each with the bytes that it keeps mapped.
+    waiting: [Ring<(&'static Large, usize)>; 2],
+    waiting_bytes: usize,
+    pools: Directory<Stack<&'static Large>>,
+    /// Records that have no extent.
+    spare: Stack<&'static Large>,
 }
 
-/// Only the stash, since each record has a seal of its own.
+/// Each record has a seal of its own, so a list that is altered can name no live one.
 impl Hash for Idle {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.stash.hash(hasher);
+        (self.waiting_bytes, self.waiting.each_ref().map(Ring::len)).hash(hasher);
     }
 }
 
-#[derive(Default)]
-struct Queue {
-    ends: Option<(&'static Large, &'static Large)>,
-    count: usize,
-    bytes: usize,
-}
-
-impl Queue {
-    fn push(&mut self, held: HeldLarge) {
-        let record = held.record;
-        self.count += 1;
-        self.bytes += held.extent.span.len;
-        held.restore();
-        record.next.set(None);
-        self.ends = Some(self.ends.map_or((record, record), |(first, last)| {
-            last.next.set(Some(record));
-            (first, record)
-        }));
-    }
-
-    fn pop(&mut self) -> Option<&'static Large> {
-        let (first, last) = self.ends?;
-        self.ends = first.next.get().map(|second| (second, last));
-        self.count -= 1;
-        // SAFETY: only the thread that removes a record from its queue makes it `Busy`.
-        self.bytes -= unsafe { first.extent() }.span.len;
-        Some(first)
-    }
-}
-
-/// Rounds `len` up to one of four lengths to a doubling, and returns that length's number too.
-fn pool_len(len: usize) -> (usize, u32) {
-    let len = round_up(len, (1 << (len.ilog2() - 2)).max(GRANULE));
-    let doubling = len.ilog2();
-    (len, 4 * doubling + (len >> (doubling - 2)) as u32 % 4)
-}
-
-fn pool_key(partition: u32, len: usize) -> u32 {
-    (partition << 8) | pool_len(len).1
+fn pool_key(partition: u32, (len, is_apart): (usize, bool)) -> u32 {
+    let length = 4 * (len.ilog2() - 16) + (len >> (len.ilog2() - 2)) as u32 % 4;
+    (partition << 8) | (length << 1) | u32::from(is_apart)
 }
 
 impl Heap {
-    /// A closed or new extent with room for `request`.
-    pub(super) fn find_extent(
-        &self,
-        local: &mut Local,
-        request: Request,
-        purpose: Purpose,
-    ) -> Option<HeldLarge> {
-        let is_sample = purpose == Purpose::Sample;
-        let mut with_room = |size| {
-            let len = self.extent_len(size, request.align(), is_sample);
-            self.extent_of_len(local, len, request.partition, is_sample)
-        };
-        let roomy =
-            (purpose == Purpose::Growth).then(|| with_room(request.size + request.size / 2));
-        let mut held = roomy.flatten().or_else(|| with_room(request.size))?;
-        held.extent.is_sample = is_sample;
-        Some(held)
+    fn idle(&self) -> impl core::ops::DerefMut<Target = Idle> {
+        self.shared.large.idle.lock(&self.seams)
     }
 
-    fn extent_of_len(
-        &self,
-        local: &mut Local,
-        len: usize,
-        partition: u32,
-        is_sample: bool,
-    ) -> Option<HeldLarge> {
-        let guards = &self.shared.guards;
-        let afford_apart = || match len >= ALWAYS_APART {
-            true => guards.spend_regardless(MAPPINGS_APART),
-            false => !is_sample && guards.spend_on_luxury(MAPPINGS_APART),
-        };
-        if partition == 0 && afford_apart() {
-            return self.new_extent(len, partition, true);
-        }
+    /// Holds a record that this thread has taken off a list. `None` if it has been retired.
+    fn hold_idle(&self, record: &'static Large) -> Option<Held> {
         loop {
-            let mut idle = self.idle();
-            let pool = idle.pools.entry(pool_key(partition, len), self.arena)?;
-            let Some(record) = pool.pop() else {
-                break;
-            };
-            drop(idle);
-            if let Some(held) = self.hold_idle(local, record) {
-                let Extent {
-                    span,
-                    partition: its,
-                    ..
-                } = held.extent;
-                self.insist(span.start, || span.len >= len && its == partition);
-                return Some(held);
+            let word = record.word.load();
+            if let Some(keeper) = self.seams.keeper.filter(|_| word.is_in_use()) {
+                keeper.object(record.block().start);
+            } else if !word.is_vacant() {
+                return None;
+            } else if word.is_pinned() {
+                self.wait_for_inspector();
+            } else if record.word.claim(word) {
+                // SAFETY: this thread has just made it `Busy`.
+                return Some(unsafe { Held::new(record, word, &self.seams) });
             }
         }
-        self.new_extent(pool_len(len).0, partition, partition != 0 && afford_apart())
     }
 
-    /// If `is_apart`, its mappings have been taken from the budget.
-    fn new_extent(&self, len: usize, partition: u32, is_apart: bool) -> Option<HeldLarge> {
-        let mut regions = self.regions();
-        let span = match is_apart {
-            true => regions.reserve_apart(len, if len > HUGE_PAGE { HUGE_PAGE } else { GRANULE }),
-            false => regions.carve(len),
-        };
-        drop(regions);
-        let mut extent = Extent::new(span.unwrap_or_default(), partition, is_apart);
-        let prepared = span.and_then(|span| self.map.prepare(span, self.arena));
-        let Some(record) = prepared.and_then(|()| self.spare_record()) else {
-            self.unmap_extent(&mut extent);
-            return None;
-        };
-        self.insist(extent.span.start, || record.word.load() == Word::FRESH);
+    pub(super) fn spare_record(&self) -> Option<Held> {
+        let (mut idle, records) = (self.idle(), &self.shared.large.records);
+        if let Some(record) = idle.spare.pop() {
+            drop(idle);
+            return self.hold_idle(record);
+        }
+        // SAFETY: records are added only under the lock.
+        let record = records.get(unsafe { records.push_shared(Large::default(), self.arena) }?)?;
         record.word.seize();
-        self.set_owner(extent.span, Owner::Large(record));
-        Some(HeldLarge {
+        let (word, extent) = (Word::FRESH, Extent::default());
+        Some(Held {
             record,
-            word: Word::FRESH,
+            word,
             extent,
-            seals: self.seals(),
         })
     }
 
-    fn spare_record(&self) -> Option<&'static Large> {
-        let large = &self.shared.large;
-        let mut idle = self.idle();
-        // SAFETY: records are added only under that lock.
-        let add = || unsafe { large.records.push_shared(Large::default(), self.arena) };
-        idle.spare.pop().or_else(|| large.records.get(add()?))
+    /// The map does not name the record.
+    pub(super) fn shelve_record(&self, mut held: Held) {
+        let record = held.record;
+        (held.word, held.extent) = (Word::FRESH, Extent::default());
+        held.restore(&self.seams);
+        if let Some(room) = self.idle().spare.make_room(self.arena) {
+            room.put(record);
+        }
     }
 
-    /// Makes `Busy` a record that has left its queue. `None` if its freed block was written to,
-    /// in which case it is never used again.
-    fn hold_idle(&self, local: &mut Local, record: &'static Large) -> Option<HeldLarge> {
-        let word = self.claim_vacant(&record.word);
-        let is_retired = || record.word.load().state() == State::Retired;
-        self.insist(record.block().start, || word.is_some() || is_retired());
-        let word = word?;
-        // SAFETY: this thread has made the record `Busy`.
-        let mut held = unsafe { HeldLarge::new(record, word, self.seals()) };
-        let Some(fault) = held.extent.examine_closed(record.block()) else {
+    /// Takes an extent that has just been closed.
+    pub(super) fn quarantine(&self, local: &mut Local, held: Held) {
+        let (record, is_retired) = (held.record, held.word.state() == State::Retired);
+        match self.seams.gate {
+            None if !is_retired => self.wait(local, held),
+            gate => {
+                held.restore(&self.seams);
+                gate.filter(|_| !is_retired)
+                    .inspect(|gate| gate.hold_large(record));
+            }
+        }
+    }
+
+    /// Takes back what a gate has held.
+    pub fn readmit_large(&self, local: &mut Local, record: &'static Large) {
+        if let Some(held) = self.hold_idle(record) {
+            self.wait(local, held);
+        }
+    }
+
+    #[inline(never)]
+    fn wait(&self, local: &mut Local, held: Held) {
+        let (record, kind) = (held.record, usize::from(held.extent.is_snug));
+        let bytes = if held.extent.is_apart || held.extent.is_snug {
+            0
+        } else {
+            held.extent.span.len
+        };
+        held.restore(&self.seams);
+        let mut idle = self.idle();
+        match idle.waiting[kind].push_back((record, bytes), self.arena) {
+            Ok(()) => idle.waiting_bytes += bytes,
+            Err(_) => return,
+        }
+        drop(idle);
+        let is_over = |idle: &Idle| {
+            let len = idle.waiting[kind].len();
+            len > WAITS[kind] || (kind == 0 && len > 1 && idle.waiting_bytes > MOST_WAITING_BYTES)
+        };
+        while self.end_a_wait(local, kind, is_over).is_some() {}
+    }
+
+    /// `None` if the oldest extent of its kind is to wait on.
+    fn end_a_wait(
+        &self,
+        local: &mut Local,
+        kind: usize,
+        is_over: impl Fn(&Idle) -> bool,
+    ) -> Option<()> {
+        let mut idle = Some(self.idle()).filter(|idle| is_over(idle))?;
+        let (record, bytes) = idle.waiting[kind].pop_front()?;
+        idle.waiting_bytes -= bytes;
+        drop(idle);
+        if let Some(held) = self.hold_verified(local, record) {
+            self.drop_recycled_within(held.extent.span);
+            self.pool_extent(held);
+        }
+        Some(())
+    }
+
+    /// As `hold_idle`, and retires an extent that was left accessible and has been written to.
+    fn hold_verified(&self, local: &mut Local, record: &'static Large) -> Option<Held> {
+        let mut held = self.hold_idle(record)?;
+        // SAFETY: the extent is held, and closed.
+        let Some(fault) = (unsafe { held.extent.examine_closed(record.block()) }) else {
             return Some(held);
         };
-        local.record(fault);
-        held.word = word.with(State::Retired);
-        held.restore();
+        self.record(local, fault);
+        held.word = held.word.with(State::Retired);
+        held.restore(&self.seams);
         None
     }
 
-    /// Starts the wait of an extent that has been closed, and ends that of the oldest.
-    pub(super) fn quarantine(&self, local: &mut Local, mut held: HeldLarge) {
-        let kind = usize::from(held.extent.is_sample);
-        let (most, most_bytes) = QUARANTINE_LIMITS[kind];
-        if held.extent.is_used_once()
-            && held.extent.span.len > most_bytes / 2
-            && held.extent.is_reusable()
-        {
-            self.keep_only_head(&mut held.extent);
+    /// Keeps a closed extent for another block, or forgets it.
+    pub(super) fn pool_extent(&self, held: Held) {
+        let (
+            record,
+            Extent {
+                span,
+                partition,
+                is_apart,
+                ..
+            },
+        ) = (held.record, held.extent);
+        if is_apart && partition == 0 {
+            let mut regions = self.regions();
+            if matches!(self.owner(span.start), Owner::Large(owner) if core::ptr::eq(owner, record))
+            {
+                // SAFETY: the span is the held record's.
+                unsafe { regions.assign(span, Entry::NOBODY) };
+            }
+            drop(regions);
+            return self.shelve_record(held);
         }
-        held.word = held.word.with(held.word.state_when_freed());
-        self.idle().quarantines[kind].push(held);
-        let oldest = || {
-            let queue = &mut self.idle().quarantines[kind];
-            let over = queue.count > most || (queue.bytes > most_bytes && queue.count > 1);
-            over.then(|| queue.pop())?
-        };
-        while let Some(record) = oldest() {
-            self.hold_idle(local, record)
-                .into_iter()
-                .for_each(|held| self.discard_extent(held));
-        }
-    }
-
-    /// Unmaps all of a giant extent but the start of its block, which still shows a double free.
-    fn keep_only_head(&self, extent: &mut Extent) {
-        let end = round_up(extent.open.start + 1, GRANULE);
-        self.unmap_span(Span::between(end, extent.span.end()));
-        extent.span = Span::between(extent.span.start, end);
-    }
-
-    /// Unmaps an extent that has no block, or keeps it for its pool.
-    pub(super) fn discard_extent(&self, held: HeldLarge) {
-        let Extent {
-            partition, span, ..
-        } = held.extent;
-        if held.extent.is_used_once() {
-            return self.forget_extent(held);
-        }
+        held.restore(&self.seams);
         let mut idle = self.idle();
-        match idle.pools.entry(pool_key(partition, span.len), self.arena) {
-            Some(pool) if held.extent.is_reusable() => pool.push(held),
-            _ => held.restore(),
+        let pool = idle
+            .pools
+            .entry(pool_key(partition, (span.len, is_apart)), self.arena);
+        if let Some(room) = pool.and_then(|pool| pool.make_room(self.arena)) {
+            room.put(record);
         }
     }
 
-    pub(super) fn forget_extent(&self, mut held: HeldLarge) {
-        self.unmap_extent(&mut held.extent);
-        (held.extent, held.word) = (Extent::default(), Word::FRESH);
-        self.idle().spare.push(held);
-    }
-
-    fn unmap_extent(&self, extent: &mut Extent) {
-        extent.refund(&self.shared.guards);
-        self.unmap_span(extent.span);
-    }
-
-    pub(super) fn unmap_span(&self, span: Span) {
-        self.set_owner(span, Owner::Nobody);
-        // SAFETY: the span is part of an extent that has no block, and the map has forgotten it.
-        unsafe { self.regions().unmap(span) };
-    }
-
-    /// Ends every quarantine, and unmaps the extents that belong to no partition.
-    pub(in crate::heap) fn unmap_idle_extents(&self, local: &mut Local) {
-        let mut queues = core::mem::take(&mut self.idle().quarantines);
-        while let Some(record) = queues.iter_mut().find_map(Queue::pop) {
-            self.hold_idle(local, record)
-                .into_iter()
-                .for_each(|held| self.discard_extent(held));
+    /// One of the kept extents of `partition` of that length and layout, if there are enough.
+    pub(super) fn draw_extent(
+        &self,
+        local: &mut Local,
+        partition: u32,
+        kind: (usize, bool),
+    ) -> Option<Held> {
+        let most = (1 << self.options.entropy).min(self.seams.rules.most_candidates[0]);
+        let enough = match kind {
+            (_, true) if partition == 0 => return None,
+            (len, true) => (CANDIDATE_BYTES / len).clamp(1, most),
+            (_, false) => 1,
+        };
+        let mut idle = self.idle();
+        let pool =
+            (idle.pools.get_mut(pool_key(partition, kind))).filter(|pool| pool.len() >= enough)?;
+        let last = pool.len() - 1;
+        pool.swap(local.random.below_wide(last + 1), last);
+        let record = pool.pop()?;
+        drop(idle);
+        let held = self.hold_verified(local, record)?;
+        if let Some(keeper) = self
+            .seams
+            .keeper
+            .filter(|_| held.extent.partition != partition)
+        {
+            keeper.object(held.extent.span.start);
         }
-        for key in 0..1 << 8 {
-            let next = || self.idle().pools.get_mut(key)?.pop();
-            while let Some(record) = next() {
-                self.hold_idle(local, record)
-                    .into_iter()
-                    .for_each(|held| self.forget_extent(held));
+        // One key stands for a range of lengths.
+        if held.extent.span.len < kind.0 {
+            self.pool_extent(held);
+            return None;
+        }
+        Some(held)
+    }
+
+    /// Unmaps the pages that wait for another block, and the carved extents that have none.
+    /// False if there were no such pages.
+    pub(in crate::heap) fn give_up_idle_extents(&self, local: &mut Local) -> bool {
+        while self
+            .end_a_wait(local, 0, |idle| idle.waiting_bytes > 0)
+            .is_some()
+        {}
+        while self.end_a_wait(local, 1, |_| true).is_some() {}
+        let is_carved = |record: &&'static Large| self.is_in_region(record.block().start);
+        let next = || {
+            let mut idle = self.idle();
+            let pool = idle
+                .pools
+                .iter_mut()
+                .find(|pool| pool.last().is_some_and(is_carved));
+            pool?.pop()
+        };
+        while let Some(record) = next() {
+            if let Some(mut held) = self.hold_verified(local, record) {
+                // SAFETY: the extent is held, and closed.
+                unsafe { self.unmap_carved(&mut held) };
+                let is_stuck = !held.extent.is_apart;
+                self.pool_extent(held);
+                if is_stuck {
+                    break;
+                }
             }
         }
+        self.drop_recycled_pages()
     }
 }

@@ -1,206 +1,286 @@
-//! Blocks that have pages of their own: those too large for a slot, and samples.
+//! Blocks that have pages of their own, in an *extent* of address space.
 //!
 //! ```text
 //! extent:  | guard, random gap | offset  block  canary | room to grow, guard |
 //!                              |<------ open --------->|
 //! ```
 
+#![allow(unsafe_code)]
+
 mod extent;
 mod idle;
+mod place;
 mod record;
+mod recycler;
 mod resize;
-mod stash;
 
 use core::ptr::NonNull;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 
-use self::extent::Extent;
 use self::idle::Idle;
-pub(super) use self::record::{HeldLarge, Large};
-use super::{Claim, Heap, Request};
-use crate::cache::Local;
-use crate::crypto::Random;
-use crate::diagnose::{Block, Fault};
-use crate::ledger::CANARY_LEN;
-use crate::server::{SealedGuard, SealedLock, Seals};
-use crate::slot::{Depth, State, Word, bytes};
-use crate::space::{GRANULE, Table};
-use crate::sys::pages::{self, Access, Span, round_down, round_up};
+use self::record::Held;
+pub(crate) use self::record::Large;
+use self::recycler::Recycler;
+use super::cache::{Cache, Local};
+use super::class::SizeClass;
+use super::seams::{Sealed, Seams};
+use super::slot::{Checks, Depth, State, Word, bytes};
+use super::space::Table;
+use super::{Block, Claim, Fault, Heap, Owner, Request};
+use crate::settings::Wipe;
+use crate::sys::pages::{self, Access, Span, round_down};
 
 pub(super) struct LargeBlocks {
-    pub idle: SealedLock<Idle>,
-    /// Added to under that lock.
+    pub idle: Sealed<Idle>,
+    pub recycler: Sealed<Recycler>,
+    /// Added to under the lock of `idle`.
     pub records: Table<Large>,
+    live_blocks: AtomicUsize,
+    live_bytes: AtomicUsize,
 }
 
-/// Why a block gets an extent.
+/// What kind of place a block is to get.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
+    /// A slot, unless it is too large for one.
     Ordinary,
-    /// It has grown, and is given room to grow again.
+    /// The same, but an extent has room for it to grow again.
     Growth,
-    /// It lies against a guard, on either side.
-    Sample,
+    /// An extent with room to grow, whatever its size.
+    Roomy,
+    /// An extent, with the block right against one of its guards.
+    Snug,
+}
+
+impl Purpose {
+    /// For a block that moves from `old`. A long one that stayed snug would be copied each time.
+    pub(super) fn after(self, old: Block, request: Request) -> Self {
+        match self {
+            Self::Ordinary if request.size > old.size => Self::Growth,
+            Self::Snug if request.size.min(old.size) >= 64 << 10 => Self::Roomy,
+            same => same,
+        }
+    }
+
+    pub(super) fn needs_extent(self) -> bool {
+        matches!(self, Self::Roomy | Self::Snug)
+    }
 }
 
 impl LargeBlocks {
-    pub fn new(seals: Option<Seals>) -> Self {
+    pub fn new(seams: &Seams) -> Self {
         Self {
-            idle: SealedLock::new(Idle::default(), seals),
+            idle: Sealed::new(Idle::default(), seams),
+            recycler: Sealed::new(Recycler::default(), seams),
             records: Table::new(),
+            live_blocks: AtomicUsize::new(0),
+            live_bytes: AtomicUsize::new(0),
         }
+    }
+
+    /// The number of live blocks, and their bytes.
+    pub fn totals(&self) -> (usize, usize) {
+        (
+            self.live_blocks.load(Relaxed),
+            self.live_bytes.load(Relaxed),
+        )
+    }
+
+    fn count(&self, local: &mut Local, blocks: isize, bytes: isize) {
+        self.live_blocks.fetch_add(blocks as usize, Relaxed);
+        self.live_bytes.fetch_add(bytes as usize, Relaxed);
+        local.has_news = true;
     }
 }
 
 impl Heap {
-    fn idle(&self) -> SealedGuard<'_, Idle> {
-        self.shared.large.idle.lock(self.seals())
+    pub fn large_records(&self) -> &Table<Large> {
+        &self.shared.large.records
+    }
+
+    fn large_checks(&self) -> Checks<'_> {
+        self.checks(SizeClass::LARGEST)
     }
 
     #[inline(never)]
     pub(super) fn allocate_large(
         &self,
-        local: &mut Local,
+        cache: &mut Cache,
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        let mut held = self.find_extent(local, request, purpose)?;
-        let block = self.place_block(&held.extent, request, &mut local.random);
-        let open = self.pages_of(block, held.extent.is_sample);
-        let opened = self
-            .open_from_stash(&mut held.extent, open, request)
-            .or_else(|| {
-                held.extent
-                    .open(open, &self.shared.guards, &mut local.random)
-            });
-        if opened.is_none() {
-            self.discard_extent(held);
-            return None;
-        }
-        // SAFETY: the block's pages are open, and ours.
-        Some(unsafe { self.hand_out_large(&mut held, block, request) })
-    }
-
-    /// The bytes of an extent that holds `size` bytes wherever `place_block` puts them.
-    fn extent_len(&self, size: usize, align: usize, is_sample: bool) -> usize {
-        let lead = if is_sample { self.page } else { GRANULE };
-        let pages = round_up(size + CANARY_LEN + self.page, self.page);
-        round_up(lead + self.gap() + align + pages + self.page, GRANULE)
-    }
-
-    /// The range of a block's start: four times as many places as `entropy` asks for.
-    fn gap(&self) -> usize {
-        (crate::ledger::ALIGN << (self.options.entropy + 2)).max(self.page)
-    }
-
-    fn place_block(&self, extent: &Extent, request: Request, random: &mut Random) -> Block {
-        let (size, align) = (request.size, request.align());
-        let lead = if extent.is_sample { self.page } else { GRANULE };
-        // An extent that is used once lies at random already, and its huge pages stay aligned.
-        let range = if extent.is_used_once() {
-            self.page
+        self.count_calls(cache, 1);
+        let run = self.take_recycled(request, purpose);
+        let access = if run.is_some() {
+            Access::None
         } else {
-            self.gap()
+            Access::ReadWrite
         };
-        let first = round_up(extent.span.start + lead, align);
-        let place = self.choose_place(extent.span.start, range.div_ceil(align), random);
-        let mut start = first + place * align;
-        if extent.is_sample && align < self.page {
-            start = round_down(start, self.page);
-            if self.choose_place(extent.span.start + 1, 2, random) == 0 {
-                start = round_down(round_up(start + size, self.page) - size, align);
+        let mut held = self.open_extent(&mut cache.local, request, purpose, None, access);
+        // SAFETY: the run is ours, and so are the extent's open pages.
+        unsafe {
+            if let Some(run) = run {
+                held = self.fill_from(&mut cache.local, held, run, request);
             }
+            Some(self.hand_out_large(&mut cache.local, held?, request))
         }
-        Block { start, size }
-    }
-
-    /// The pages to open for `block`. A sample has only as much canary as fits before its guard.
-    fn pages_of(&self, block: Block, is_sample: bool) -> Span {
-        let canary = if is_sample { 0 } else { CANARY_LEN };
-        Span::between(block.start, block.end() + canary).outer_pages(self.page)
     }
 
     /// # Safety
-    /// `block` lies in the open pages of `held`.
+    /// The block of `held` is in its open pages, which are zero outside it.
     unsafe fn hand_out_large(
         &self,
-        held: &mut HeldLarge,
-        block: Block,
+        local: &mut Local,
+        mut held: Held,
         request: Request,
     ) -> NonNull<u8> {
-        // SAFETY: every write is inside the accessible part of the extent, which is not at zero.
+        let block = held.record.block();
+        held.word = Word::new(State::Live(request.family), 0, 0);
+        self.shared.large.count(local, 1, block.size as isize);
+        // SAFETY: the open pages are accessible, and do not lie at zero.
         unsafe {
-            if !self.options.wipe && block.start > held.extent.open.start {
-                bytes::store(block.start - 1, 0_u8);
-            }
-            self.checks.arm_within(block, held.extent.accessible());
-            held.word = Word::new(State::Live(request.family), 0, 0);
-            held.record.set_block(block);
-            held.restore();
+            self.large_checks().arm_within(block, held.extent.open);
+            held.restore(&self.seams);
             NonNull::new_unchecked(block.start as *mut u8)
         }
     }
 
-    /// Takes the block at `address` from the program, and checks its edges.
-    pub(super) fn hold_large(
+    /// Takes the block at `address` from the program, and checks the rest of its pages.
+    #[inline(never)]
+    fn take_large(
         &self,
         local: &mut Local,
         record: &'static Large,
         address: usize,
         claim: Claim,
-    ) -> Option<HeldLarge> {
+    ) -> Option<Held> {
         let mut held = loop {
-            let word = self.hold(&record.word, |_| record.block(), address, claim);
-            let word = word.map_err(|fault| local.record(fault)).ok()?;
+            let word = self.claim(local, &record.word, |_| record.block(), address, claim)?;
             // SAFETY: this thread has made the record `Busy`.
-            let held = unsafe { HeldLarge::new(record, word, self.seals()) };
+            let held = unsafe { Held::new(record, word, &self.seams) };
             // Records are reused, so this may be a later block in the same state.
             match record.block().start == address {
                 true => break held,
-                false => held.restore(),
+                false => held.restore(&self.seams),
             }
         };
-        // SAFETY: the open pages are ours now, and are made accessible if the program may have
-        // protected them.
+        let room = held.extent.room(self.page);
+        // SAFETY: the pages are ours now. A program may have protected those of an aligned block.
         let fault = unsafe {
-            if address & (self.page - 1) == 0
+            if self.may_be_protected(record.block())
                 && pages::protect(held.extent.open, Access::ReadWrite).is_err()
             {
                 return Some(held);
             }
-            self.checks
-                .examine_edges(record.block(), held.extent.accessible())
+            self.large_checks().examine_room(record.block(), room)
         };
         if let Some(fault) = fault.filter(|_| held.word.state() != State::Damaged) {
-            local.record(fault);
+            self.record(local, fault);
             held.word = held.word.with(State::Damaged);
         }
         Some(held)
     }
 
-    pub(super) fn free_large(&self, local: &mut Local, held: HeldLarge) {
-        self.stash_pages(&held);
-        self.close_and_quarantine(local, held);
+    /// Programs protect page-aligned blocks, and with them the canary's page.
+    fn may_be_protected(&self, block: Block) -> bool {
+        block.start % self.page == 0
     }
 
-    fn close_and_quarantine(&self, local: &mut Local, mut held: HeldLarge) {
-        held.extent.close(&self.shared.guards, &mut local.random);
+    /// # Safety
+    /// As for `free`.
+    #[inline(never)]
+    pub(super) unsafe fn free_large(
+        &self,
+        cache: &mut Cache,
+        record: &'static Large,
+        address: usize,
+        claim: Claim,
+    ) {
+        if let Some(held) = self.take_large(&mut cache.local, record, address, claim) {
+            self.end_large(&mut cache.local, held);
+            self.count_calls(cache, 1);
+        }
+    }
+
+    /// Ends a block that has been taken from the program.
+    fn end_large(&self, local: &mut Local, mut held: Held) {
+        self.shared
+            .large
+            .count(local, -1, -(held.record.block().size as isize));
+        // SAFETY: the block has been given up.
+        unsafe {
+            if self.recycle(&held) {
+                held.extent.note_moved(self.guards);
+            }
+            self.close_extent(local, &mut held);
+        }
         self.quarantine(local, held);
+    }
+
+    /// Erases the pages of a freed block, if the settings ask for that.
+    ///
+    /// # Safety
+    /// They are accessible, and the caller's.
+    unsafe fn erase_pages(&self, open: Span) {
+        if self.options.wipe == Wipe::All {
+            // SAFETY: the caller's promise.
+            unsafe { bytes::wipe_used_pages(open) };
+        }
     }
 
     /// The caller is the inspector.
     pub(super) fn inspect_large(&self, record: &Large, depth: Depth) -> Option<Fault> {
         let word = record.word.load();
-        let live = matches!(word.state(), State::Live(_));
-        (live || (word.state() == State::Free && depth == Depth::Released)).then_some(())?;
+        let is_live = matches!(word.state(), State::Live(_));
+        if !is_live && (word.state() != State::Free || depth < Depth::Released) {
+            return None;
+        }
         // SAFETY: nobody changes a record or its extent while its word is pinned.
-        record.word.examine(word, || unsafe {
+        let mut fault = record.word.examine(word, || unsafe {
             let (block, extent) = (record.block(), record.extent());
-            if !live {
-                return extent.examine_closed(block);
+            match is_live {
+                true if self.may_be_protected(block) => None,
+                true => self
+                    .large_checks()
+                    .examine_room(block, extent.room(self.page)),
+                false => extent.examine_closed(block),
             }
-            // Programs protect page-aligned blocks, and with them the canary's page.
-            (block.start & (self.page - 1) != 0).then_some(())?;
-            self.checks.examine_edges(block, extent.accessible())
-        })
+        })?;
+        fault.found_in_passing = true;
+        Some(fault)
+    }
+
+    /// Lets a trapped access go on, to a page of zeroes in an extent that is never used again.
+    /// `None` in a bag, whose guards protect many blocks.
+    pub fn tolerate_trap(&self, address: usize) -> Option<()> {
+        let Owner::Large(record) = self.owner(address) else {
+            return None;
+        };
+        let _inspector = self.shared.inspection.lock();
+        let word = record.word.load();
+        if word.state() == State::Busy || !record.word.pin(word) {
+            // The extent is changing hands. The access will be tried again.
+            return Some(());
+        }
+        let is_same =
+            matches!(self.owner(address), Owner::Large(now) if core::ptr::eq(now, record));
+        if !is_same || (word.is_in_use() && record.block().pages(self.page).contains(address)) {
+            record.word.unpin(word, word);
+            return Some(());
+        }
+        let (start, len) = (round_down(address, self.page), self.page);
+        // SAFETY: the page belongs to the pinned extent, and holds no part of a live block.
+        let opened = unsafe {
+            self.drop_recycled_within(record.extent().span);
+            pages::replace(Span { start, len }, Access::ReadWrite)
+        };
+        let next = if word.is_in_use() {
+            State::Damaged
+        } else {
+            State::Retired
+        };
+        record.word.unpin(word, word.with(next));
+        opened.ok()
     }
 }

@@ -1,101 +1,108 @@
-//! Resizing a large block without copying it.
+//! Resizing a large block: where it is, by moving its pages, or at worst by copying it.
 
 use core::ptr::NonNull;
 
-use super::stash::looks_filled;
-use super::{HeldLarge, Purpose};
-use crate::cache::Local;
-use crate::diagnose::Block;
-use crate::heap::{Heap, Request};
-use crate::ledger::{CANARY_LEN, MAX_SMALL};
-use crate::settings::Sites;
-use crate::slot::{State, bytes};
-use crate::sys::pages::{self, Span};
-
-/// A block that shrinks may keep this much address space, or four times its size.
-const TOLERATED_WASTE: usize = 16 << 20;
+use super::Purpose;
+use super::record::{Held, Large};
+use crate::heap::cache::{Cache, Local};
+use crate::heap::class::{CANARY_LEN, MAX_SMALL};
+use crate::heap::slot::{State, bytes};
+use crate::heap::{Block, Claim, Heap, Request};
+use crate::sys::pages::{self, Access, Span};
 
 impl Heap {
-    /// On `None` the block is still held, and as it was.
-    pub(in crate::heap) fn resize_large(
+    /// # Safety
+    /// As for `resize`.
+    #[inline(never)]
+    pub(in crate::heap) unsafe fn resize_large(
         &self,
-        local: &mut Local,
-        held: &mut HeldLarge,
+        cache: &mut Cache,
+        record: &'static Large,
+        (address, claim): (usize, Claim),
         request: Request,
+        purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        let (old, extent, size) = (held.record.block(), held.extent, request.size);
-        let stays_large = size > MAX_SMALL / 2 && extent.span.len / 4 < size.max(TOLERATED_WASTE);
-        if extent.is_sample || held.word.state() == State::Damaged || !stays_large {
-            return None;
-        }
-        let new = Block { size, ..old };
-        let open = self.pages_of(new, false);
-        if open.end() >= extent.span.end() {
-            return self.move_pages(local, held, request);
-        }
-        held.extent
-            .move_end(open.end(), &self.shared.guards, &mut local.random)?;
-        // SAFETY: the bytes are open, and lie beyond what the block keeps.
+        let local = &mut cache.local;
+        let mut held = self.take_large(local, record, address, claim)?;
+        let (old, request) = (record.block(), request.within(held.extent.partition));
+        let purpose = purpose.after(old, request);
+        let stays_large = purpose == Purpose::Roomy || request.size > MAX_SMALL / 2;
+        // SAFETY: the block is held. A new one is another, of the size asked for.
         unsafe {
-            let lost = Span::between(
-                old.start + size.min(old.size),
-                open.end().min(old.end() + CANARY_LEN),
-            );
-            bytes::wipe_long(lost);
-            Some(self.hand_out_large(held, new, request))
+            if stays_large && !held.extent.is_snug && held.word.state() != State::Damaged {
+                if self.resize_in_place(&mut held, request.size).is_some() {
+                    self.shared.large.count(local, -1, -(old.size as isize));
+                    return Some(self.hand_out_large(local, held, request));
+                } else if let Some(block) = self.move_pages(local, &mut held, request) {
+                    self.end_large(local, held);
+                    return Some(block);
+                }
+            }
+            let Some(moved) = self.allocate(cache, request, purpose) else {
+                held.restore(&self.seams);
+                return None;
+            };
+            let (start, len) = (old.start, old.size.min(request.size));
+            if held.extent.open.len > MAX_SMALL / 4 {
+                let _ = pages::restore(held.extent.open);
+            }
+            bytes::copy_used_pages(Span { start, len }, moved.addr().get());
+            self.end_large(&mut cache.local, held);
+            Some(moved)
         }
     }
 
-    /// Moves the pages of a block that has outgrown its extent to a larger one.
-    fn move_pages(
+    /// Leaves the open pages zero outside the block. On `None`, nothing has changed.
+    unsafe fn resize_in_place(&self, held: &mut Held, size: usize) -> Option<()> {
+        let old = held.record.block();
+        let (new, open_before) = (Block { size, ..old }, held.extent.open);
+        let open = self.pages_for(new, false);
+        if open.end() + self.page > held.extent.span.end() {
+            return None;
+        }
+        // SAFETY: the extent is held, and what is wiped lies in pages that stay open.
+        unsafe {
+            if open.len < open_before.len {
+                // The program may have protected the page that the canary moves to.
+                pages::protect(
+                    Span::between(new.end(), open.end()).outer_pages(self.page),
+                    Access::ReadWrite,
+                )
+                .ok()?;
+            }
+            held.extent.move_end(open.end(), self.page)?;
+            let stale_to = open.end().min(old.end() + CANARY_LEN);
+            bytes::wipe_used_pages(Span::between(old.end().min(new.end()), stale_to));
+        }
+        held.record.set_block(new);
+        Some(())
+    }
+
+    /// Moves the pages of a block that has outgrown its extent to a new one, and hands that out.
+    #[inline(never)]
+    unsafe fn move_pages(
         &self,
         local: &mut Local,
-        held: &mut HeldLarge,
+        held: &mut Held,
         request: Request,
     ) -> Option<NonNull<u8>> {
-        // The block keeps its place in its page, which an exact site's extent does not allow.
-        let may_move = request.align() <= self.page && self.options.sites != Sites::Exact;
-        (held.extent.is_apart && may_move).then_some(())?;
-        let (old, partition) = (held.record.block(), held.partition());
-        let mut target = self.find_extent(
-            local,
-            Request {
-                partition,
-                ..request
-            },
-            Purpose::Growth,
-        )?;
-        let placed = self.place_block(&target.extent, request, &mut local.random);
-        let start = pages::round_down(placed.start, self.page) + old.start % self.page;
-        let new = Block { start, ..placed };
-        let open = self.pages_of(new, false);
-
-        let run = target
-            .extent
-            .is_apart
-            .then(|| self.detach(held.extent.open))
-            .flatten();
-        let Some(run) = run else {
-            self.discard_extent(target);
+        let old = held.record.block();
+        if !held.extent.is_apart || request.size < old.size {
             return None;
-        };
-        // SAFETY: the run holds the block's pages, as one accessible mapping. The pages that it
-        // left are accessible too.
+        }
+        let in_page = Some(old.start % self.page);
+        let mut new = self.open_extent(local, request, Purpose::Growth, in_page, Access::None)?;
+        // SAFETY: both extents are held, and the old canary has moved along with the block.
         unsafe {
-            let filled = looks_filled(run);
-            if self.attach(run, &mut target.extent, open).is_none() {
-                (held.extent.open.start as *mut u8)
-                    .copy_from_nonoverlapping(run.start as *const u8, run.len);
-                pages::unmap(run);
-                self.discard_extent(target);
+            if pages::attach(held.extent.open, new.extent.open, Access::None).is_err() {
+                self.close_extent(local, &mut new);
+                self.pool_extent(new);
                 return None;
             }
-            if filled {
-                self.prefer_huge(&target.extent, open);
-            }
-            bytes::store(start + old.size, 0_u64);
-            self.close_and_quarantine(local, HeldLarge { ..*held });
-            Some(self.hand_out_large(&mut target, new, request))
+            held.extent.note_moved(self.guards);
+            new.extent.is_zeroed = held.extent.is_zeroed;
+            bytes::store(new.record.block().start + old.size, 0_u64);
+            Some(self.hand_out_large(local, new, request))
         }
     }
 }

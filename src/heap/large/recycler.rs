@@ -1,0 +1,188 @@
+//! Pages of freed large blocks, kept for the next ones, since moving a page costs far less than
+//! faulting in a new one. A *run* of them stays where its block was, erased and inaccessible.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::Purpose;
+use super::record::Held;
+use crate::heap::cache::Local;
+use crate::heap::ledger::Allowance;
+use crate::heap::slot::{State, bytes};
+use crate::heap::{Heap, Request};
+use crate::settings::Wipe;
+use crate::sys::pages::{self, Access, Span, round_down, round_up};
+
+/// As in glibc, longer blocks always go back to the kernel.
+const LONGEST_RUN: usize = 33 << 20;
+const MOST_RUNS: usize = 16;
+
+#[derive(Default, Hash)]
+pub(in crate::heap) struct Recycler {
+    /// Oldest first, and then the empty ones.
+    runs: [Run; MOST_RUNS],
+    allowance: Allowance<{ 64 << 20 }>,
+}
+
+#[derive(Clone, Copy, Default, Hash)]
+struct Run {
+    span: Span,
+    /// Whether its block came from `calloc`. Other runs would make a sparse table resident.
+    was_zeroed: bool,
+}
+
+impl Recycler {
+    fn bytes(&self) -> usize {
+        self.runs.iter().map(|run| run.span.len).sum()
+    }
+
+    fn remove(&mut self, index: usize) -> Span {
+        self.runs[index..].rotate_left(1);
+        core::mem::take(&mut self.runs[MOST_RUNS - 1]).span
+    }
+
+    /// Unmaps the oldest run that is `unwanted`, and returns its length.
+    fn evict(&mut self, unwanted: impl Fn(Span) -> bool) -> Option<usize> {
+        let index = (self.runs.iter()).position(|run| run.span.len > 0 && unwanted(run.span))?;
+        let span = self.remove(index);
+        // SAFETY: a run belongs to the recycler alone.
+        unsafe { pages::unmap(span) };
+        Some(span.len)
+    }
+}
+
+impl Heap {
+    fn recycler(&self) -> impl core::ops::DerefMut<Target = Recycler> {
+        self.shared.large.recycler.lock(&self.seams)
+    }
+
+    /// Takes over the open pages of `held`, if they are worth keeping.
+    ///
+    /// # Safety
+    /// Its block has been given up.
+    #[inline(never)]
+    pub(super) unsafe fn recycle(&self, held: &Held) -> bool {
+        let (extent, keeps_all) = (&held.extent, self.shared.keeps_pages.load(Relaxed));
+        let (span, was_zeroed) = (extent.open, extent.is_zeroed);
+        let is_fit = extent.is_apart
+            && extent.is_open
+            && !extent.is_snug
+            && held.word.state() != State::Damaged;
+        if !is_fit || (span.len > LONGEST_RUN && !keeps_all) {
+            return false;
+        }
+        let mut recycler = self.recycler();
+        if span.len > recycler.allowance.bytes() && !keeps_all {
+            recycler.allowance.note_given_up(span.len);
+            return false;
+        }
+        drop(recycler);
+        // SAFETY: the pages are the caller's, and are accessible once they are restored.
+        unsafe {
+            if pages::restore(span).is_err() || (!keeps_all && pages::is_locked(span, self.page)) {
+                return false;
+            }
+            self.erase_pages(span);
+            if pages::protect(span, Access::None).is_err() {
+                return false;
+            }
+        }
+        let mut recycler = self.recycler();
+        while recycler.runs[MOST_RUNS - 1].span.len > 0
+            || (recycler.bytes() + span.len > recycler.allowance.bytes() && !keeps_all)
+        {
+            let Some(len) = recycler.evict(|_| true) else {
+                break;
+            };
+            recycler.allowance.note_given_up(len);
+        }
+        let vacant = recycler.runs.iter_mut().find(|run| run.span.len == 0);
+        vacant.map(|run| *run = Run { span, was_zeroed }).is_some()
+    }
+
+    /// Pages for `request`: the front of the shortest run that is long enough, or else the longest.
+    #[inline(never)]
+    pub(super) fn take_recycled(&self, request: Request, purpose: Purpose) -> Option<Span> {
+        if purpose == Purpose::Snug || !self.guards.mappings_are_plentiful() {
+            return None;
+        }
+        // The most that the block's pages can be, wherever it lies in the first.
+        let wanted = round_up(request.size, self.page) + 2 * self.page;
+        let mut recycler = self.recycler();
+        let takes_any = !request.zeroed || self.shared.keeps_pages.load(Relaxed);
+        let suits = |(_, run): &(usize, &Run)| run.span.len > 0 && (takes_any || run.was_zeroed);
+        let misfit =
+            |(_, run): &(usize, &Run)| (request.size.saturating_sub(run.span.len), run.span.len);
+        let best = recycler
+            .runs
+            .iter()
+            .enumerate()
+            .filter(suits)
+            .min_by_key(misfit);
+        let taken = best.map(|(index, _)| index).and_then(|index| {
+            let run = &mut recycler.runs[index].span;
+            // A remainder that is short would only take the place of a longer run.
+            match run.len >= wanted + wanted / 4 {
+                true => run.take(wanted),
+                false => Some(recycler.remove(index)),
+            }
+        });
+        let found = taken.map_or(0, |run| run.len);
+        (recycler.allowance).note_needed(round_down(request.size.saturating_sub(found), self.page));
+        taken
+    }
+
+    /// Moves `run` to the open pages of `held`, which have no access yet, and opens them.
+    ///
+    /// # Safety
+    /// The run is the caller's, and is given up.
+    #[inline(never)]
+    pub(super) unsafe fn fill_from(
+        &self,
+        local: &mut Local,
+        held: Option<Held>,
+        mut run: Span,
+        request: Request,
+    ) -> Option<Held> {
+        let open = held
+            .as_ref()
+            .map(|held| held.extent.open)
+            .unwrap_or_default();
+        // SAFETY: both spans are ours. Whichever pages are there in the end can be written.
+        unsafe {
+            let used = run.take(run.len.min(open.len)).unwrap_or_default();
+            pages::unmap(run);
+            let mut held = held?;
+            if pages::attach(used, open, Access::None).is_err() {
+                pages::unmap(used);
+            }
+            if pages::protect(open, Access::ReadWrite).is_err() {
+                self.close_extent(local, &mut held);
+                self.pool_extent(held);
+                return None;
+            }
+            if self.options.wipe != Wipe::All {
+                let block = held.record.block();
+                let kept = if request.zeroed {
+                    block.start
+                } else {
+                    block.end()
+                };
+                bytes::wipe_used_pages(Span::between(open.start, block.start));
+                bytes::wipe_used_pages(Span::between(kept, open.end()));
+            }
+            Some(held)
+        }
+    }
+
+    /// Comes before the addresses of `extent` are used for anything else.
+    pub(super) fn drop_recycled_within(&self, extent: Span) {
+        let mut recycler = self.recycler();
+        while recycler.evict(|run| extent.contains(run.start)).is_some() {}
+    }
+
+    /// False if there were none.
+    pub(in crate::heap) fn drop_recycled_pages(&self) -> bool {
+        let mut recycler = self.recycler();
+        core::iter::from_fn(|| recycler.evict(|_| true)).count() > 0
+    }
+}

@@ -1,0 +1,233 @@
+//! The vacant slots of one class and partition in one shard: candidates, and a queue behind them.
+
+use super::Heap;
+use super::cache::{Local, MOST_IN_BULK};
+use super::class::SizeClass;
+use super::ledger::{BagId, Urge};
+use super::slot::{PoolKey, Vacant};
+use super::space::{Ring, Stack};
+use crate::settings::Quarantine;
+
+const FEWEST_CANDIDATES: usize = 8;
+/// A quarantine given in frees holds for blocks up to this size, and shrinks in proportion above.
+const FULL_QUARANTINE_SIZE: usize = 128;
+const BULK_BYTES: usize = 16 << 10;
+/// A pool that has drawn fewer slots than this has seen little use.
+const LITTLE_USE: usize = 256;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shape {
+    /// How many slots a draw chooses among.
+    pub candidates: usize,
+    /// How many later frees a freed slot waits for.
+    wait: usize,
+    /// How many slots pass to or from the ledger at once.
+    bulk: usize,
+}
+
+/// What a draw may settle for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Supply {
+    /// Only a full set of candidates.
+    Full,
+    /// Any slot that needs no more address space, even one that has not waited.
+    Whatever,
+}
+
+#[derive(Default)]
+pub(super) struct Pool {
+    pub key: PoolKey,
+    shape: Shape,
+    candidates: Stack<Vacant>,
+    /// Oldest first. Slots from the ledger join at the front.
+    pub queue: Ring<Vacant>,
+    /// How many at the back of the queue have yet to finish their wait.
+    waiting: usize,
+    /// The bag that the ledger last lent from.
+    claim: Option<BagId>,
+    drawn: usize,
+    /// Until it has drawn this many, a slot may well lie on a page that is not resident.
+    cold_until: usize,
+    /// Bytes that it has taken from the ledger, less those given back.
+    borrowed: usize,
+    /// `drawn` when the heap was last trimmed, unless the pool has shrunk since.
+    trimmed_at: Option<usize>,
+}
+
+impl Heap {
+    /// The shape of a pool of `class` that is `busy`, or has seen little use.
+    pub fn shape(&self, class: SizeClass, busy: bool) -> Shape {
+        let (options, slot_size) = (&self.options, class.slot_size());
+        let addresses = 1_usize << options.entropy;
+        let candidates = (options.pool_bytes / slot_size)
+            .max(FEWEST_CANDIDATES)
+            .min(addresses)
+            .max(addresses.div_ceil(self.classes.offsets(class)))
+            .min(self.seams.rules.most_candidates[usize::from(busy)]);
+        let quarter = candidates.div_ceil(4);
+        let wait = match options.quarantine {
+            Quarantine::Off => 0,
+            Quarantine::Auto => quarter,
+            Quarantine::Frees(frees) => {
+                let full = self.classes.small(FULL_QUARANTINE_SIZE);
+                let full = full.map_or(slot_size, |class| class.slot_size().min(slot_size));
+                (frees as usize * full / slot_size).max(quarter.min(frees as usize))
+            }
+        };
+        let most = if busy {
+            MOST_IN_BULK
+        } else {
+            FEWEST_CANDIDATES
+        };
+        let bulk = (BULK_BYTES / slot_size).clamp(1, most);
+        Shape {
+            candidates,
+            wait,
+            bulk,
+        }
+    }
+}
+
+impl Pool {
+    /// Comes before any other use.
+    #[inline(always)]
+    pub fn prepare(&mut self, key: PoolKey, heap: &Heap) -> &mut Self {
+        if self.shape.bulk == 0 {
+            (self.key, self.shape) = (key, heap.shape(key.class, false));
+        }
+        self
+    }
+
+    /// How many slots of the queue may become candidates.
+    #[inline(always)]
+    fn spare(&self) -> usize {
+        self.queue.len() - self.waiting
+    }
+
+    pub fn is_cold(&self) -> bool {
+        self.drawn <= self.cold_until
+    }
+
+    /// Whether it has taken more than its candidates need, and so will use a new bag whole.
+    pub fn is_growing(&self) -> bool {
+        let class = self.key.class;
+        self.borrowed >= self.shape.candidates * class.slot_size() + class.bag_len()
+    }
+
+    /// Queues freed slots, and returns to the ledger those that the pool has no use for.
+    #[inline(always)]
+    pub fn admit(
+        &mut self,
+        heap: &Heap,
+        local: &mut Local,
+        freed: impl ExactSizeIterator<Item = Vacant>,
+    ) {
+        let count = freed.len();
+        if let Err(freed) = self.queue.extend(freed, heap.arena) {
+            return heap.ledger(self.key.class).give(local, freed);
+        }
+        self.waiting = self.shape.wait.min(self.waiting + count);
+        if self.spare() > 2 * self.shape.bulk + count {
+            self.give_back(heap, local);
+        }
+    }
+
+    #[inline(never)]
+    fn give_back(&mut self, heap: &Heap, local: &mut Local) {
+        let (count, class) = (self.spare() - self.shape.bulk, self.key.class);
+        self.borrowed = self.borrowed.saturating_sub(count * class.slot_size());
+        (self.trimmed_at, self.shape) = (None, heap.shape(class, self.drawn >= LITTLE_USE));
+        let mut ledger = heap.ledger(class);
+        ledger.give(local, self.queue.take_front(count));
+        heap.release(&mut ledger, local, Urge::Surplus);
+    }
+
+    /// Draws up to `count` slots, each from a full set of candidates, and passes them to `each`.
+    #[inline(always)]
+    pub fn draw(
+        &mut self,
+        heap: &Heap,
+        local: &mut Local,
+        (count, supply): (usize, Supply),
+        mut each: impl FnMut(Vacant, &mut Local),
+    ) {
+        let comes_of_age = self.drawn < LITTLE_USE && self.drawn + count >= LITTLE_USE;
+        if comes_of_age {
+            self.shape = heap.shape(self.key.class, true);
+        }
+        self.drawn += count;
+        if self.spare() < count || self.candidates.len() < self.shape.candidates {
+            self.borrow(heap, local, count, supply);
+            if self.spare() == 0 || self.candidates.len() < self.shape.candidates {
+                if supply == Supply::Whatever
+                    && let Some(slot) = self.draw_any(local)
+                {
+                    each(slot, local);
+                }
+                return;
+            }
+        }
+        let (count, candidates) = (count.min(self.spare()), &mut *self.candidates);
+        for next in self.queue.take_front(count) {
+            let place = &mut candidates[local.random.below(candidates.len())];
+            each(core::mem::replace(place, next), local);
+        }
+    }
+
+    /// Draws from whatever is left.
+    #[cold]
+    fn draw_any(&mut self, local: &mut Local) -> Option<Vacant> {
+        let Some(last) = self.candidates.len().checked_sub(1) else {
+            self.waiting = self.waiting.saturating_sub(1);
+            return self.queue.pop_front();
+        };
+        self.candidates.swap(local.random.below(last + 1), last);
+        self.candidates.pop()
+    }
+
+    /// Fills up the candidates, and gets `count` slots to replace them, as far as memory allows.
+    #[inline(never)]
+    fn borrow(&mut self, heap: &Heap, local: &mut Local, count: usize, supply: Supply) {
+        let (wanted, key) = (self.shape.candidates, self.key);
+        let _ = self.candidates.grow_to(wanted, heap.arena);
+        let mut waited = self.queue.len() - self.waiting;
+        self.candidates.fill_to(wanted, || {
+            waited = waited.checked_sub(1)?;
+            self.queue.pop_front()
+        });
+        let room = wanted.min(self.candidates.capacity());
+        let mut ledger = heap.ledger(key.class);
+        while self.candidates.len() < room || self.spare() < count {
+            let for_candidates = room.saturating_sub(self.candidates.len());
+            let for_queue = (count + self.shape.bulk - 1).saturating_sub(self.spare());
+            if self.queue.reserve(for_queue, heap.arena).is_none() {
+                return;
+            }
+            let most = for_candidates + for_queue;
+            let Some(mut lot) = ledger.take(local, key, &mut self.claim, most, supply) else {
+                return;
+            };
+            self.borrowed += lot.len() * key.class.slot_size();
+            self.cold_until = self.drawn + 4 * wanted;
+            self.candidates.fill_to(room, || lot.next());
+            lot.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
+        }
+    }
+
+    /// Whether it has served calls since the last trim, and none of its slots has fallen idle.
+    /// Emptying it would only make the program fault the same pages in again.
+    pub fn outlasts_trim(&mut self) -> bool {
+        let before = self.trimmed_at.replace(self.drawn);
+        before.is_some_and(|drawn| drawn != self.drawn)
+    }
+
+    /// Returns every slot to the ledger.
+    pub fn drain(&mut self, heap: &Heap, local: &mut Local) {
+        if self.candidates.len() + self.queue.len() > 0 {
+            let (mut ledger, queued) = (heap.ledger(self.key.class), self.queue.len());
+            ledger.give(local, self.candidates.drain());
+            ledger.give(local, self.queue.take_front(queued));
+            (self.waiting, self.borrowed, self.claim) = (0, 0, None);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Where a mode attaches. Each part has a default, which is the core's own answer.
+
+use core::hash::{Hash, Hasher};
+use core::ops::{Deref, DerefMut};
+
+use super::ledger::{BagId, Loan, Lot, PoolId, SlotSet, Urge};
+use super::slot::{Bag, Custody, PoolKey, Slot, Vacant, Witness};
+use super::space::Stack;
+use super::{Large, Ledger};
+use crate::sys::{Guard, Lock, RawLock};
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Seams {
+    pub keeper: Option<&'static dyn Keeper>,
+    pub gate: Option<&'static dyn Gate>,
+    pub rules: Rules,
+}
+
+/// How pools and batches are shaped.
+#[derive(Clone, Copy)]
+pub(crate) struct Rules {
+    /// Whether every block of one slot or extent starts at the same address.
+    pub fixed_offsets: bool,
+    /// The most candidates of a pool that has seen little use, and of any.
+    pub most_candidates: [usize; 2],
+    pub longest_batch: usize,
+    /// Whether a batch has a random length, so that any call may be the first of one.
+    pub uneven_batches: bool,
+    /// Bytes to set aside for each slot, after its bag's words.
+    pub spare_per_slot: usize,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            fixed_offsets: false,
+            most_candidates: [usize::MAX; 2],
+            longest_batch: 16,
+            uneven_batches: false,
+            spare_per_slot: 0,
+        }
+    }
+}
+
+/// Keeps the books in place of this process, and vouches for the records that stay here.
+/// The first six methods are those of `Book`.
+pub(crate) trait Keeper: Witness + Sync {
+    fn enrol(&self, ledger: &mut Ledger, bag: &'static Bag, usable: &SlotSet);
+    /// Every slot of the lot exists, and was in the ledger.
+    fn take(&self, ledger: &mut Ledger, pool: (PoolId, PoolKey), out: &mut [u16]) -> Option<Lot>;
+    fn give(&self, ledger: &mut Ledger, loans: &[Loan]);
+    fn has_surplus(&self, ledger: &mut Ledger) -> bool;
+    fn release(&self, ledger: &mut Ledger, urge: Urge, lent: &mut SlotSet) -> Option<BagId>;
+    fn dismiss(&self, ledger: &mut Ledger, bag: &'static Bag) -> Option<()>;
+
+    /// A seal on what `feed` writes.
+    fn digest(&self, feed: &dyn Fn(&mut dyn Hasher)) -> u64;
+    /// The records that concern `address` do not match their seal.
+    fn object(&self, address: usize) -> !;
+}
+
+/// Holds freed memory back until it passes it to `readmit_slots` or `readmit_large`.
+pub(crate) trait Gate: Sync {
+    /// Takes all of `freed`, which are of one class.
+    fn hold_slots(&self, freed: &mut Stack<Vacant>);
+    fn hold_large(&self, record: &'static Large);
+}
+
+impl Seams {
+    /// Zero if there is no keeper.
+    #[inline]
+    pub(super) fn seal(&self, value: &impl Hash) -> u64 {
+        let digest = |keeper: &dyn Keeper| keeper.digest(&|mut hasher| value.hash(&mut hasher));
+        self.keeper.map_or(0, digest)
+    }
+
+    #[inline]
+    pub(super) fn verify(&self, value: &impl Hash, seal: u64, address: usize) {
+        if let Some(keeper) = self.keeper.filter(|_| self.seal(value) != seal) {
+            keeper.object(address);
+        }
+    }
+}
+
+impl Witness for Seams {
+    #[inline(always)]
+    fn observe(&self, slot: Slot, key: PoolKey, from: Custody, to: Custody) {
+        if let Some(keeper) = self.keeper {
+            keeper.observe(slot, key, from, to);
+        }
+    }
+}
+
+/// A lock under which a keeper notices if what the value hashes has changed while it was open.
+pub(super) struct Sealed<T>(Lock<(T, u64)>);
+
+pub(super) struct Unsealed<'a, T: Hash> {
+    guard: Guard<'a, (T, u64)>,
+    seams: &'a Seams,
+}
+
+impl<T: Hash> Sealed<T> {
+    pub fn new(value: T, seams: &Seams) -> Self {
+        let seal = seams.seal(&value);
+        Self(Lock::new((value, seal)))
+    }
+
+    pub fn lock<'a>(&'a self, seams: &'a Seams) -> Unsealed<'a, T> {
+        let guard = self.0.lock();
+        seams.verify(&guard.0, guard.1, &raw const guard.0 as usize);
+        Unsealed { guard, seams }
+    }
+
+    pub fn raw(&self) -> &RawLock {
+        self.0.raw()
+    }
+}
+
+impl<T: Hash> Deref for Unsealed<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard.0
+    }
+}
+
+impl<T: Hash> DerefMut for Unsealed<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard.0
+    }
+}
+
+impl<T: Hash> Drop for Unsealed<'_, T> {
+    fn drop(&mut self) {
+        self.guard.1 = self.seams.seal(&self.guard.0);
+    }
+}

@@ -1,0 +1,363 @@
+//! What is written around a live block and into a freed one, and how a change is noticed.
+//!
+//! ```text
+//! live:  | zero ... 0 | block | canary | zero ... 0 |
+//! free:  | zero ............ mark .............. 0 |
+//! ```
+//!
+//! Nothing ever writes non-zero to a slot's last byte, so the byte before any block is zero.
+//!
+//! # Safety
+//! Every function needs its slot or `room`, and the byte before a slot, to be accessible. Those
+//! that write need it to be `Busy`.
+
+use core::ops::Range;
+
+use super::bytes::{self, load_u8, load_u64, store};
+use super::{Slot, State, Word};
+use crate::heap::class::{ALIGN, CANARY_LEN, SizeClass, footprint};
+use crate::heap::crypto::{Mac, MacKey, Tag};
+use crate::heap::{Block, Fault, FaultKind};
+use crate::settings::{OnError, Options, Wipe};
+use crate::sys::pages::{Span, round_up};
+
+/// How much of a slot to read.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Depth {
+    /// Of a free big slot, only its mark.
+    Glance,
+    /// All of a free slot.
+    Whole,
+    /// Even if its pages were released, and must be faulted in.
+    Released,
+    /// Even if it never had a block.
+    Unused,
+}
+
+/// What a freed block holds besides zeroes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Marking {
+    None,
+    OneWord,
+    EveryWord,
+}
+
+/// Words of a freed block that all hold one value.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mark {
+    span: Span,
+    value: u64,
+}
+
+/// The checks for one kind of slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Checks<'a> {
+    mac: Mac<'a>,
+    canary: bool,
+    /// Whether all of a slot is zero but its block, canary and mark.
+    pub wipe: bool,
+    marking: Marking,
+    pub big: bool,
+    /// Whether an inspector's pin keeps a slot from being handed out.
+    pub heeds_pins: bool,
+}
+
+impl<'a> Checks<'a> {
+    #[inline(always)]
+    pub fn new(key: &'a MacKey, options: &Options, class: SizeClass) -> Self {
+        let (big, has_bytes) = (class.is_big(), class != SizeClass::EMPTY);
+        let wipe = options.wipe == Wipe::All || (options.wipe == Wipe::Small && !big);
+        Self {
+            mac: key.mac(),
+            canary: options.canary && has_bytes,
+            wipe: wipe && has_bytes,
+            marking: match () {
+                _ if !has_bytes => Marking::None,
+                _ if options.poison => Marking::EveryWord,
+                _ if big || !wipe => Marking::OneWord,
+                _ => Marking::None,
+            },
+            big,
+            // A program may protect a big block's pages under the inspector. And one that runs on
+            // after a report must not get a slot that is being retired.
+            heeds_pins: big || options.on_error == OnError::Log,
+        }
+    }
+
+    /// Whether these are the checks that `usual` gives.
+    pub fn are_usual(self) -> bool {
+        self.mac.is_fastest() && self.canary && self.wipe && self.marking == Marking::None
+    }
+
+    /// The usual checks for a small slot, as constants.
+    ///
+    /// # Safety
+    /// The MAC of `key` `is_fastest`.
+    #[inline(always)]
+    pub unsafe fn usual(key: &'a MacKey, options: &Options) -> Self {
+        Self {
+            // SAFETY: the caller's promise.
+            mac: unsafe { key.fastest_mac() },
+            canary: true,
+            wipe: true,
+            marking: Marking::None,
+            big: false,
+            heeds_pins: options.on_error == OnError::Log,
+        }
+    }
+
+    #[inline(always)]
+    pub fn tag(self, address: usize) -> Tag {
+        self.mac.tag(address, 0)
+    }
+
+    /// A secret one of `choices`, which is always the same for one `name`.
+    #[inline(always)]
+    pub fn fixed_choice(self, name: usize, choices: usize) -> usize {
+        let [secret, _] = self.mac.tag(name, usize::MAX);
+        ((u128::from(secret) * choices as u128) >> 64) as usize
+    }
+
+    /// The canary of any block at `address`.
+    #[inline(always)]
+    pub fn canary(self, address: usize) -> u64 {
+        Self::canary_from(self.tag(address))
+    }
+
+    /// The first byte is never zero or ASCII, so text that runs over always changes it. The last is
+    /// zero, so a string that is read too far ends there.
+    #[inline(always)]
+    pub fn canary_from([low, _]: Tag) -> u64 {
+        (low >> 8) | 0x80
+    }
+
+    /// Readies a slot's new block: its canary, and the zero before it.
+    #[inline(always)]
+    pub unsafe fn arm(self, slot: Slot, block: Block, canary: u64) {
+        // SAFETY: both places are inside the slot.
+        unsafe {
+            if self.canary && !self.wipe && block.start != slot.span.start {
+                store(block.start - 1, 0_u8);
+            }
+            if self.canary {
+                store(block.end(), canary);
+            }
+        }
+    }
+
+    /// Writes as much of the canary as fits in `room`, which is zero outside the block.
+    pub unsafe fn arm_within(self, block: Block, room: Span) {
+        let canary = self.canary(block.start).to_le_bytes();
+        for (address, byte) in (block.end()..room.end()).zip(canary) {
+            if self.canary {
+                // SAFETY: the address is inside `room`.
+                unsafe { store(address, byte) };
+            }
+        }
+    }
+
+    /// Detects a change to the canary or the byte before the block, and with `wipe`, to any other
+    /// part of the slot. Misses reads, and zeroes written over zeroes.
+    #[inline(always)]
+    pub unsafe fn surroundings_are_intact(self, slot: Slot, block: Block, tag: Tag) -> bool {
+        if !self.canary {
+            return true;
+        }
+        let used = footprint(block.size);
+        let (used_to, before) = (block.start + used, block.start - slot.span.start);
+        let rest = |start, len| Span { start, len };
+        // SAFETY: every read is inside the slot, or of the byte before it.
+        unsafe {
+            (load_u64(block.end()) ^ Self::canary_from(tag)) | u64::from(load_u8(block.start - 1))
+                == 0
+                && (!self.wipe
+                    || (bytes::ends_in_zeroes(used_to, used - block.size - CANARY_LEN)
+                        && (used == slot.span.len
+                            || (bytes::is_zero_or_empty(rest(slot.span.start, before))
+                                && bytes::is_zero_or_empty(rest(
+                                    used_to,
+                                    slot.span.len - used - before,
+                                ))))))
+        }
+    }
+
+    /// All that `surroundings_are_intact` reads around `block`.
+    pub fn room(self, slot: Slot, block: Block) -> Span {
+        match self.wipe {
+            true => Span::between(slot.span.start.min(block.start - 1), slot.span.end()),
+            false => Span::between(block.start - 1, block.end() + CANARY_LEN),
+        }
+    }
+
+    /// Says what has changed in `room`, which was zero but for `block` and its canary.
+    #[inline(never)]
+    pub unsafe fn examine_room(self, block: Block, room: Span) -> Option<Fault> {
+        let canary = self.canary(block.start).to_le_bytes();
+        let expected = |address: usize| canary.get(address.wrapping_sub(block.end())).copied();
+        let canary_end = room.end().min(block.end() + CANARY_LEN);
+        // SAFETY: every range is inside `room`.
+        unsafe {
+            let changed = |range| changes(range, |address| expected(address).unwrap_or(0));
+            let fault = |kind, range| Some(Fault::damage(kind, changed(range)?, Some(block)));
+            if !self.canary {
+                None
+            } else if changed(block.end()..canary_end).is_some()
+                || !bytes::is_any_zero(Span::between(canary_end, room.end()))
+            {
+                fault(FaultKind::Overflow, block.end()..room.end())
+            } else if !bytes::is_any_zero(Span::between(room.start, block.start)) {
+                fault(FaultKind::Underflow, room.start..block.start)
+            } else {
+                None
+            }
+        }
+    }
+
+    /// Removes the canary of a block that is about to become `new_size` long, and what it loses.
+    #[inline(always)]
+    pub unsafe fn disarm(self, block: Block, new_size: usize) {
+        // SAFETY: the bytes are the block's and its canary's.
+        unsafe {
+            store(block.end(), 0_u64);
+            if self.wipe && new_size < block.size {
+                bytes::wipe_used_pages(Span::between(block.start + new_size, block.end()));
+            }
+        }
+    }
+
+    /// Erases a freed block and its canary.
+    #[inline(always)]
+    pub unsafe fn erase(self, block: Block) {
+        let (start, len) = (block.start, footprint(block.size));
+        // SAFETY: the footprint is inside the slot.
+        unsafe {
+            match (self.wipe, self.big) {
+                (true, false) => bytes::wipe(Span { start, len }),
+                (true, true) => bytes::wipe_used_pages(Span { start, len }),
+                (false, _) if self.canary => store(block.end(), 0_u64),
+                (false, _) => {}
+            }
+        }
+    }
+
+    /// The mark of a freed block. No byte of it is zero, and it is not a valid pointer even where
+    /// the top byte is ignored. One word lies in the block's first page, which is resident anyway.
+    #[inline(always)]
+    pub fn mark_of(self, block: Block, tag: impl FnOnce() -> Tag) -> Option<Mark> {
+        if self.marking == Marking::None {
+            return None;
+        }
+        let [_, high] = tag();
+        let (mut start, mut len) = (block.start, round_up(block.size, 8));
+        if self.marking == Marking::OneWord {
+            let words = len.min(if self.big { 4096 - start % 4096 } else { len }) / 8;
+            (start, len) = (
+                start + 8 * ((high as u32 as usize * words) >> 32),
+                len.min(8),
+            );
+        }
+        let (span, value) = (Span { start, len }, high | 0x0181_0101_0101_0101);
+        Some(Mark { span, value })
+    }
+
+    /// The mark that a vacant slot holds.
+    #[inline(always)]
+    pub fn mark_in(self, slot: Slot, word: Word) -> Option<Mark> {
+        let block = slot.block(word);
+        match word.state() {
+            State::Free => self.mark_of(block, || self.tag(block.start)),
+            _ => None,
+        }
+    }
+
+    /// Detects writes after free. Misses a write of zeroes that misses the mark, and without
+    /// `wipe`, any write that does.
+    #[inline(always)]
+    pub unsafe fn vacancy_is_intact(self, slot: Slot, mark: Option<Mark>, depth: Depth) -> bool {
+        // SAFETY: every read is inside the slot.
+        unsafe {
+            let Some(Mark { span, value }) = mark else {
+                return !self.wipe || bytes::is_zero(slot.span);
+            };
+            let pieces = span.outer_pages(ALIGN);
+            let beside = |edge: usize, word: usize| edge % ALIGN == 0 || load_u64(word) == 0;
+            bytes::is_filled(span, value)
+                && (!self.wipe
+                    || (self.big && depth == Depth::Glance)
+                    || (beside(span.start, pieces.start)
+                        && beside(span.end(), span.end())
+                        && bytes::is_zero_or_empty(Span::between(slot.span.start, pieces.start))
+                        && bytes::is_zero_or_empty(Span::between(pieces.end(), slot.span.end()))))
+        }
+    }
+
+    /// The check that suits a slot which is vacant or live, as `word` says.
+    #[inline(always)]
+    pub unsafe fn slot_is_intact(self, slot: Slot, word: Word, depth: Depth) -> bool {
+        let block = slot.block(word);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match word.is_vacant() {
+                true => self.vacancy_is_intact(slot, self.mark_in(slot, word), depth),
+                false => self.surroundings_are_intact(slot, block, self.tag(block.start)),
+            }
+        }
+    }
+
+    /// Says what changed in a slot whose vacancy is not intact.
+    #[cold]
+    pub unsafe fn describe_vacancy(self, slot: Slot, word: Word) -> Fault {
+        let Mark { span, value } = self.mark_in(slot, word).unwrap_or_default();
+        let expected = |address: usize| match span.contains(address) {
+            true => value.to_le_bytes()[address % 8],
+            false => 0,
+        };
+        let checked = if self.wipe { slot.span } else { span };
+        let checked = checked.start..checked.end();
+        // SAFETY: the range is inside the slot.
+        let changed = unsafe { changes(checked.clone(), expected) }.unwrap_or(checked);
+        match word.has_block() {
+            true => Fault::damage(FaultKind::WriteAfterFree, changed, Some(slot.block(word))),
+            // Only a write that left some other block can have come here.
+            false => Fault::damage(FaultKind::Overflow, changed, None),
+        }
+    }
+
+    /// Detects a write to the former `block`, whose pages `span` were left accessible and zero.
+    pub unsafe fn examine_zeroes(span: Span, block: Block) -> Option<Fault> {
+        // SAFETY: the caller vouches for the span.
+        unsafe {
+            if bytes::is_zero_or_empty(span) {
+                return None;
+            }
+            let changed = changes(span.start..span.end(), |_| 0)?;
+            Some(Fault::damage(
+                FaultKind::WriteAfterFree,
+                changed,
+                Some(block),
+            ))
+        }
+    }
+}
+
+impl Mark {
+    #[inline(always)]
+    pub unsafe fn write(self) {
+        // SAFETY: a mark is inside its slot.
+        unsafe { bytes::fill(self.span, self.value) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn remove(self) {
+        // SAFETY: a mark is inside its slot.
+        unsafe { bytes::fill(self.span, core::hint::black_box(0)) }
+    }
+}
+
+/// From the first to the last byte of `range` that is not as expected.
+unsafe fn changes(range: Range<usize>, expected: impl Fn(usize) -> u8) -> Option<Range<usize>> {
+    // SAFETY: the caller vouches for the range.
+    let mut changed = range.filter(|&address| unsafe { load_u8(address) } != expected(address));
+    let first = changed.next()?;
+    Some(first..changed.next_back().unwrap_or(first) + 1)
+}

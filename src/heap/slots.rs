@@ -1,0 +1,177 @@
+//! The general path for blocks that live in a slot.
+
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::cache::{Cache, Local};
+use super::class::{ALIGN, MAX_OFFSET, MAX_SMALL, SizeClass, margins};
+use super::pool::Supply;
+use super::slot::{Depth, Live, PoolKey, Ready, Slot};
+use super::{Claim, Heap, Request};
+use crate::sys::pages::{self, Span, round_up};
+
+/// glibc maps blocks of this size, so a program may free one whose pages it has protected.
+const MAPPED_BY_GLIBC: usize = 128 << 10;
+/// Where a pool holds more than this in slots of one big class, it keeps no pages for them.
+const MOST_RESIDENT_CANDIDATES: usize = 32 << 20;
+
+impl Heap {
+    /// `None` for a large block.
+    #[inline]
+    pub(super) fn class_of(&self, request: Request) -> Option<SizeClass> {
+        let (size, align) = (request.size, request.align());
+        if size > MAX_SMALL {
+            return None;
+        } else if align == ALIGN {
+            return self.classes.holding(size);
+        }
+        let is_protectable = align >= self.page && size + align >= MAPPED_BY_GLIBC;
+        if align > MAX_OFFSET || is_protectable {
+            return None;
+        }
+        self.classes.holding(self.padded(request) + align - ALIGN)
+    }
+
+    /// A page-aligned block has its last page to itself, since a program may protect it.
+    fn padded(&self, request: Request) -> usize {
+        match request.align() >= self.page {
+            true => round_up(request.size, self.page),
+            false => request.size,
+        }
+    }
+
+    /// `class` is that of `request`.
+    #[inline]
+    pub(super) fn allocate_in_slot(
+        &self,
+        cache: &mut Cache,
+        class: SizeClass,
+        request: Request,
+        supply: Supply,
+    ) -> Option<NonNull<u8>> {
+        let (partition, checks) = (request.partition, self.checks(class));
+        let key = PoolKey { class, partition };
+        if partition != 0 && !self.shared.has_partitions.load(Relaxed) {
+            self.shared.has_partitions.store(true, Relaxed);
+        }
+        loop {
+            if cache.ready_list(key).is_none_or(|list| list.is_empty()) {
+                self.refill(cache, key, supply)?;
+            }
+            if request.align() > ALIGN {
+                return self.allocate_aligned(cache, key, request, supply);
+            }
+            let list = cache.ready_list(key)?;
+            // SAFETY: the list is that of `key`, and any block of the class fits at any offset.
+            match unsafe { Ready::hand_out(list, key, checks, request, &self.seams) } {
+                None => self.look_into_refusal(cache, key)?,
+                block => return block,
+            }
+        }
+    }
+
+    /// Moves the next slot's address to where it suits the request.
+    #[inline(never)]
+    fn allocate_aligned(
+        &self,
+        cache: &mut Cache,
+        key: PoolKey,
+        request: Request,
+        supply: Supply,
+    ) -> Option<NonNull<u8>> {
+        let (checks, align) = (self.checks(key.class), request.align());
+        let (before, after) = margins(key.class.slot_size());
+        let last = (key.class.slot_size() - after - self.padded(request)).min(MAX_OFFSET);
+        loop {
+            if cache.ready_list(key)?.is_empty() {
+                self.refill(cache, key, supply)?;
+            }
+            let slot = cache.ready_list(key)?.pop()?.into_vacant();
+            let ready = slot.make_ready(key.class, checks, |span| {
+                let first = round_up(span.start + before, align) - span.start;
+                match self.seams.rules.fixed_offsets {
+                    true => first,
+                    false => first + cache.local.random.below((last - first) / align + 1) * align,
+                }
+            });
+            let list = cache.ready_list(key)?;
+            list.room()?.put(ready);
+            // SAFETY: the list is that of `key`, and the offset leaves room for the block.
+            if let Some(block) = unsafe { Ready::hand_out(list, key, checks, request, &self.seams) }
+            {
+                return Some(block);
+            }
+            // No other block may get this address, which it might not fit.
+            let slot = list.pop()?.into_vacant();
+            self.inspect(&mut cache.local, slot.slot(), Depth::Unused);
+            if slot.slot().word().load().is_vacant() {
+                self.list_freed(cache, slot);
+            }
+        }
+    }
+
+    /// The next ready slot could not be handed out. Waits for the inspector, or retires the slot.
+    #[cold]
+    #[inline(never)]
+    fn look_into_refusal(&self, cache: &mut Cache, key: PoolKey) -> Option<()> {
+        let slot = cache.ready_list(key)?.last()?.vacant().slot();
+        self.inspect(&mut cache.local, slot, Depth::Unused);
+        self.wait_for_inspector();
+        let word = slot.word().load();
+        if let Some(keeper) = self.seams.keeper.filter(|_| word.is_in_use()) {
+            keeper.object(slot.span().start);
+        } else if !word.is_vacant() {
+            cache.ready_list(key)?.pop();
+        }
+        Some(())
+    }
+
+    /// Takes the block at `address` from the program, and checks the rest of its slot.
+    ///
+    /// # Safety
+    /// If this succeeds, the program does not use the block meanwhile.
+    #[inline]
+    pub(super) unsafe fn take_slot(
+        &self,
+        local: &mut Local,
+        slot: Slot,
+        address: usize,
+        claim: Claim,
+    ) -> Option<Live<'_>> {
+        let word = self.claim(local, slot.word(), |word| slot.block(word), address, claim)?;
+        let damaged = |fault| self.record(local, self.mend_borders(slot, fault));
+        // SAFETY: the slot is `Busy`, and these are its checks.
+        Some(unsafe { Live::take(self.checks(slot.bag().key.class), slot, word, damaged) })
+    }
+
+    #[inline]
+    pub(super) fn free_slot(&self, cache: &mut Cache, live: Live) {
+        let (class, block) = (live.slot().bag().key.class, live.block());
+        if block.size >= MAPPED_BY_GLIBC - self.page {
+            let own_pages: Span = block.span().inner_pages(self.page);
+            // SAFETY: the block has been given up.
+            if unsafe { pages::restore(own_pages) }.is_err() {
+                // Its pages cannot be reached, so it is never used again.
+                return live.abandon();
+            }
+        }
+        if live.is_damaged() {
+            self.count_out(&mut cache.local, -(class.slot_size() as isize));
+            return live.retire();
+        }
+        let slot = match class.is_big() && self.is_too_costly_to_keep(class) {
+            true => live.take_back_and_release(self.page, &self.seams),
+            false => live.take_back(&self.seams),
+        };
+        self.list_freed(cache, slot);
+    }
+
+    fn is_too_costly_to_keep(&self, class: SizeClass) -> bool {
+        let candidates =
+            (self.options.pool_bytes / class.slot_size()).min(1 << self.options.entropy);
+        candidates * class.slot_size() > MOST_RESIDENT_CANDIDATES
+            && !self.shared.keeps_pages.load(Relaxed)
+    }
+}

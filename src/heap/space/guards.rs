@@ -1,0 +1,86 @@
+//! Making pages inaccessible, and keeping within the kernel's limit on mappings.
+
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::heap::crypto::Random;
+use crate::sys::pages::{self, Access, Advice, Span};
+
+/// Under half of the kernel's default `vm.max_map_count`. The rest is the program's.
+const MAPPING_BUDGET: usize = 30_000;
+/// Mappings that buy only speed stop here.
+const COMFORTABLE: usize = 8_000;
+
+/// How a span was made inaccessible.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Cover {
+    /// Guard markers in the page table, which cost no mapping.
+    Markers,
+    /// `PROT_NONE`, which costs two.
+    Protection,
+    /// It could not be.
+    #[default]
+    None,
+}
+
+pub(crate) struct Guards {
+    use_markers: bool,
+    mappings: AtomicUsize,
+    pub placed: AtomicUsize,
+    pub skipped: AtomicUsize,
+}
+
+impl Guards {
+    pub const fn new(use_markers: bool) -> Self {
+        Self {
+            use_markers,
+            mappings: AtomicUsize::new(0),
+            placed: AtomicUsize::new(0),
+            skipped: AtomicUsize::new(0),
+        }
+    }
+
+    /// Asked afresh for each job, since a program may enter a sandbox at any time.
+    pub fn markers_work(&self) -> bool {
+        self.use_markers && pages::heeds(Advice::InstallGuard)
+    }
+
+    pub fn mappings_are_plentiful(&self) -> bool {
+        self.mappings.load(Relaxed) < COMFORTABLE
+    }
+
+    /// Whether another mapping can be spared. Over the second half of the budget the chance falls
+    /// to zero, so guards thin out rather than stop.
+    pub fn can_spare_mapping(&self, random: &mut Random) -> bool {
+        random.below(MAPPING_BUDGET / 2)
+            < MAPPING_BUDGET.saturating_sub(self.mappings.load(Relaxed))
+    }
+
+    pub fn count_mappings(&self, change: isize) {
+        self.mappings.fetch_add(change as usize, Relaxed);
+    }
+
+    /// Makes `span` inaccessible, and counts it as a guard.
+    ///
+    /// # Safety
+    /// `span` is the caller's, and nothing relies on reaching it.
+    pub unsafe fn place(&self, span: Span, markers: bool, random: &mut Random) -> Cover {
+        // SAFETY: the caller gives the span up.
+        let cover = unsafe {
+            if markers && pages::advise(span, Advice::InstallGuard).is_ok() {
+                Cover::Markers
+            } else if self.can_spare_mapping(random) && pages::protect(span, Access::None).is_ok() {
+                self.count_mappings(2);
+                Cover::Protection
+            } else {
+                Cover::None
+            }
+        };
+        self.count_guards(1, cover != Cover::None);
+        cover
+    }
+
+    pub fn count_guards(&self, count: usize, placed: bool) {
+        if placed { &self.placed } else { &self.skipped }.fetch_add(count, Relaxed);
+    }
+}

@@ -1,0 +1,90 @@
+//! From any address to its owner, in two loads.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicUsize};
+
+use super::{Arena, GRANULE};
+use crate::sys::pages::Span;
+
+/// Two levels of this many, and a granule, make 48 bits.
+const FAN_OUT: usize = 1 << 16;
+
+type Leaf = [AtomicUsize; FAN_OUT];
+
+/// The address of a granule's record, above the flags and the number of a size class.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Entry(pub usize);
+
+impl Entry {
+    pub const NOBODY: Self = Self(0);
+    pub const BAG: usize = 1 << 8;
+    /// A bag that has been unmapped.
+    pub const FORMER_BAG: usize = 1 << 9;
+    pub const LARGE: usize = 1 << 10;
+    /// The whole granule is mapped, as part of a region.
+    pub const IN_REGION: usize = 1 << 11;
+
+    pub fn new<T>(record: &'static T, tags: usize) -> Self {
+        Self((core::ptr::from_ref(record).expose_provenance() << 16) | tags)
+    }
+
+    #[inline(always)]
+    pub fn record(self) -> usize {
+        self.0 >> 16
+    }
+
+    #[inline(always)]
+    pub fn has(self, flag: usize) -> bool {
+        self.0 & flag != 0
+    }
+}
+
+/// An entry for each granule of the address space. Anyone reads it, and only `Regions` writes it.
+#[derive(Clone, Copy)]
+pub(crate) struct AddressMap(&'static [AtomicPtr<Leaf>; FAN_OUT]);
+
+impl AddressMap {
+    pub fn new(arena: &Arena) -> Option<Self> {
+        let root = arena.allocate(size_of::<Leaf>())?;
+        // SAFETY: arena memory lasts as long as the heap, and its zeroes are null pointers.
+        Some(Self(unsafe { root.cast().as_ref() }))
+    }
+
+    #[inline(always)]
+    pub fn cell(self, address: usize) -> Option<&'static AtomicUsize> {
+        let granule = address / GRANULE;
+        let leaf = self.0.get(granule / FAN_OUT)?.load(Acquire);
+        // SAFETY: the pointer is null, or to a leaf in the arena.
+        Some(&unsafe { leaf.as_ref() }?[granule % FAN_OUT])
+    }
+
+    #[inline(always)]
+    pub fn get(self, address: usize) -> Entry {
+        Entry(self.cell(address).map_or(0, |cell| cell.load(Acquire)))
+    }
+
+    pub fn all(self, span: Span, holds: impl Fn(Entry) -> bool) -> bool {
+        (span.pages(GRANULE)).all(|granule| holds(self.get(granule.start)))
+    }
+
+    /// Makes the leaves that `span` needs, so that `set` cannot fail.
+    pub(super) fn prepare(self, span: Span, arena: &Arena) -> Option<()> {
+        let leaf_of = |address| address / GRANULE / FAN_OUT;
+        for leaf in self.0.get(leaf_of(span.start)..=leaf_of(span.end() - 1))? {
+            if leaf.load(Relaxed).is_null() {
+                leaf.store(arena.allocate(size_of::<Leaf>())?.cast().as_ptr(), Release);
+            }
+        }
+        Some(())
+    }
+
+    /// Returns how many bytes of `span` had an owner.
+    pub(super) fn set(self, span: Span, entry: Entry) -> usize {
+        let cells = (span.pages(GRANULE)).filter_map(|granule| self.cell(granule.start));
+        cells.fold(0, |owned, cell| {
+            let before = cell.load(Relaxed);
+            cell.store(entry.0, Release);
+            owned + usize::from(before != 0) * GRANULE
+        })
+    }
+}

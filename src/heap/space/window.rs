@@ -1,0 +1,87 @@
+//! Random addresses for mappings.
+
+use super::GRANULE;
+use crate::heap::crypto::Random;
+use crate::sys::pages::{self, Access, Span, round_down, round_up};
+
+const LEAST_LEN: usize = 2 << 30;
+const GUESSES: usize = 24;
+
+/// Mappings lie at random in a window that itself lies at random. So they share page tables and
+/// leaves of the address map.
+pub(super) struct Window {
+    start: usize,
+    /// False once no guess has been granted, as under some emulators.
+    pub is_heeded: bool,
+    pub random: Random,
+}
+
+impl Window {
+    pub fn new(mut random: Random) -> Self {
+        Self {
+            start: random_start(&mut random),
+            is_heeded: true,
+            random,
+        }
+    }
+
+    /// Random room for `len` bytes, in a window four times as long as what it has to hold.
+    pub fn guess(&mut self, len: usize, align: usize, taken: usize) -> Span {
+        let window = (taken + len + align).saturating_mul(4);
+        let offset = self.random.below_wide(window.clamp(LEAST_LEN, 1 << 46));
+        let start = round_down(self.start + offset, align);
+        Span { start, len }
+    }
+
+    /// The first guess that `try_at` says yes to. `None` if it gives up, or never does.
+    pub fn search(
+        &mut self,
+        (len, align): (usize, usize),
+        taken: usize,
+        mut try_at: impl FnMut(Span) -> Option<bool>,
+    ) -> Option<Span> {
+        for attempt in 0..2 * GUESSES * usize::from(self.is_heeded) {
+            if attempt == GUESSES {
+                // The program has mapped something over the window.
+                self.start = random_start(&mut self.random);
+            }
+            let span = self.guess(len, align, taken);
+            if try_at(span)? {
+                return Some(span);
+            }
+        }
+        self.is_heeded = false;
+        None
+    }
+
+    /// Maps `len` bytes where `is_free` agrees, or else at a random part of what the kernel offers.
+    pub fn map(
+        &mut self,
+        (len, align): (usize, usize),
+        taken: usize,
+        access: Access,
+        is_free: impl Fn(Span) -> bool,
+    ) -> Option<Span> {
+        let try_at = |span| Some(is_free(span) && pages::map_at(span, access).ok()?);
+        let found = self.search((len, align), taken, try_at);
+        if self.is_heeded {
+            return found;
+        }
+        let play = 64 * GRANULE;
+        let offered = pages::map(0, len + align + play, access).ok()?;
+        let start = round_up(offered.start + self.random.below_wide(play), align);
+        // SAFETY: mapped just now, and outside the part that is handed on.
+        unsafe {
+            pages::unmap(Span::between(offered.start, start));
+            pages::unmap(Span::between(start + len, offered.end()));
+        }
+        Some(Span { start, len })
+    }
+}
+
+/// The stack is near the top, which tells how wide addresses are. Staying in the lower half, and
+/// off its bottom, leaves the kernel's and other runtimes' favourite places to them.
+fn random_start(random: &mut Random) -> usize {
+    let half = 1_usize << (&raw const random as usize).ilog2().min(46);
+    half / 8 + random.below_wide(half / 4 * 3)
+}

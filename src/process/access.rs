@@ -1,0 +1,87 @@
+//! Questions about a pointer: how long its block is, and whether an access stays within it.
+
+use super::{failure, start};
+use crate::heap::{Access, Fault, FaultKind};
+use crate::sys::pages::Span;
+use crate::sys::pkey::Key;
+
+/// The size that was requested. Zero for a pointer that is not the heap's, and after a report, for
+/// one that is freed or interior.
+pub fn usable_size(block: *const u8) -> usize {
+    let (Some(runtime), address) = (start::started(), block as usize) else {
+        return 0;
+    };
+    let (_unlocked, heap) = (runtime.unlock(), &runtime.heap);
+    match heap.look_up(address) {
+        Some((word, block)) if word.is_in_use() && block.start == address => return block.size,
+        Some((word, block)) if heap.bytes_left(address).is_some() => {
+            let block = word.has_block().then_some(block);
+            let kind = match block {
+                Some(block) if block.start == address => FaultKind::UseAfterFree,
+                _ => FaultKind::InvalidFree,
+            };
+            failure::handle(runtime, &Fault::new(kind, address, block));
+        }
+        _ => {}
+    }
+    0
+}
+
+/// The bytes from `pointer` to the end of its block: zero if it is in the heap but in no live
+/// block, and `None` if that cannot be told.
+#[inline]
+pub fn object_size(pointer: *const u8) -> Option<usize> {
+    let runtime = start::started()?;
+    let _unlocked = runtime.unlock();
+    runtime.heap.bytes_left(pointer as usize)
+}
+
+/// The fast path of the two checks below, for `len` bytes at each pointer. False is no verdict.
+/// Unless `always`, it is true where `check_copies` is off.
+#[inline(always)]
+pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize, always: bool) -> bool {
+    start::started().is_none_or(|runtime| {
+        let fits = |pointer: *const u8| runtime.heap.surely_fits(pointer as usize, len);
+        !(always || runtime.heap.options.check_copies)
+            || (runtime.pkey == Key::NONE && pointers.into_iter().all(fits))
+    })
+}
+
+/// As [`check_access`], but bears a read that stays within the slot of a live block.
+#[inline(never)]
+pub fn check_copy(pointer: *const u8, len: usize, access: Access) -> usize {
+    let is_harmless = start::started().is_none_or(|runtime| {
+        let (_unlocked, start) = (runtime.unlock(), pointer as usize);
+        !runtime.heap.options.check_copies || runtime.heap.is_harmless(Span { start, len }, access)
+    });
+    if is_harmless {
+        len
+    } else {
+        check_access(pointer, len, access)
+    }
+}
+
+/// Reports an access of `len` bytes that leaves its block. Returns how many of them are in order.
+#[inline(never)]
+pub fn check_access(pointer: *const u8, len: usize, access: Access) -> usize {
+    let left = if len == 0 {
+        0
+    } else {
+        object_size(pointer).unwrap_or(len).min(len)
+    };
+    if left < len {
+        report_access(pointer as usize, len, left, access);
+    }
+    left
+}
+
+#[cold]
+#[inline(never)]
+fn report_access(start: usize, len: usize, left: usize, access: Access) -> Option<()> {
+    let runtime = start::started()?;
+    let _unlocked = runtime.unlock();
+    let mut fault = runtime.heap.explain(start + left)?;
+    (fault.access, fault.requested) = (Some(access), Some(start..start.saturating_add(len)));
+    failure::handle(runtime, &fault);
+    Some(())
+}

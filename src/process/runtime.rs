@@ -1,0 +1,228 @@
+//! A heap with its modes: chosen once, and asked in turn for each call.
+
+use core::ptr::NonNull;
+
+use crate::diagnose::{Journal, Stats, census};
+use crate::heap::crypto::Random;
+use crate::heap::space::{Arena, Shield};
+use crate::heap::{Cache, Claim, Heap, Request, Seams};
+use crate::modes::server::Server;
+use crate::modes::sites::{self, Classifier};
+use crate::modes::sweep::Sweeper;
+use crate::modes::{pkey, sample};
+use crate::settings::{Metadata, Options, Sites, Wipe};
+use crate::sys::RawLock;
+use crate::sys::pkey::{Key, Unlocked};
+
+/// Never changes once it is made.
+#[repr(C)]
+pub(crate) struct Runtime {
+    pub heap: Heap,
+    pub pkey: Key,
+    pub journal: &'static Journal,
+    pub sites: Option<Classifier>,
+    pub server: Option<&'static Server>,
+    pub sweeper: Option<&'static Sweeper>,
+}
+
+impl Runtime {
+    /// `None` if there is no memory for it. `start_server` comes next.
+    pub fn new(options: &Options, seed: [u8; 32]) -> Option<Self> {
+        let mut random = Random::new(seed);
+        let shield = (options.metadata == Metadata::Pkey).then(pkey::allocate);
+        let pkey = shield.copied().unwrap_or(Key::NONE);
+        let _unlocked = pkey.unlock();
+        let arena = Arena::new(random.split(), shield.map(|key| key as &dyn Shield));
+        let runtime = arena.and_then(|arena| Self::build(*options, pkey, arena, random));
+        if runtime.is_none() {
+            // SAFETY: nothing refers to the arena, and only its pages had the key.
+            unsafe {
+                arena.inspect(|&arena| Arena::destroy(arena));
+                pkey.free();
+            }
+        }
+        runtime
+    }
+
+    fn build(
+        mut options: Options,
+        pkey: Key,
+        arena: &'static Arena,
+        mut random: Random,
+    ) -> Option<Self> {
+        let (mut seams, mut server, mut sweeper, mut classifier) =
+            (Seams::default(), None, None, None);
+        if options.metadata == Metadata::Server {
+            seams.keeper =
+                Some(*server.insert(Server::new(arena, random.bytes(), &mut seams.rules)?));
+        }
+        if options.sweep {
+            seams.gate = Some(*sweeper.insert(Sweeper::new(arena, &mut seams.rules)?));
+            // Pointers left in freed blocks would hold each other back for ever.
+            options.wipe = Wipe::All;
+        }
+        if options.sites != Sites::Off {
+            sites::adjust(&mut seams.rules, options.sites);
+            classifier = Some(Classifier::new(
+                options.sites,
+                [random.word(), random.word()],
+                arena,
+            )?);
+        }
+        if options.sample != 0 {
+            sample::adjust(&mut seams.rules, options.sample);
+        }
+        Some(Self {
+            heap: Heap::new(&options, arena, seams, random)?,
+            pkey,
+            journal: arena.keep(Journal::default())?,
+            sites: classifier,
+            server,
+            sweeper,
+        })
+    }
+
+    /// Gives a new heap or a forked child its own server, if it is to have one.
+    ///
+    /// # Safety
+    /// No other thread uses the heap.
+    pub unsafe fn start_server(&self) {
+        let _unlocked = self.unlock();
+        // SAFETY: the caller's promise.
+        self.server
+            .inspect(|server| unsafe { server.start(&self.heap) });
+    }
+
+    /// Unmaps the metadata.
+    ///
+    /// # Safety
+    /// Nothing of the heap is used again.
+    pub unsafe fn destroy(&self) {
+        let unlocked = self.unlock();
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.server.inspect(|server| server.stop());
+            Arena::destroy(self.heap.arena);
+            drop(unlocked);
+            self.pkey.free();
+        }
+    }
+
+    /// Lets this thread reach the metadata, which a cache and a lock are part of. Every method
+    /// below needs that.
+    #[inline(always)]
+    pub fn unlock(&self) -> Unlocked {
+        self.pkey.unlock()
+    }
+
+    /// Every lock, in the order in which they are taken.
+    pub fn locks(&self) -> impl Iterator<Item = &RawLock> {
+        let sweepers = self.sweeper.into_iter().flat_map(Sweeper::locks);
+        [self.heap.common.raw()]
+            .into_iter()
+            .chain(sweepers)
+            .chain(self.heap.locks())
+    }
+
+    /// `None` when memory is exhausted.
+    #[inline(always)]
+    pub fn allocate(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
+        // SAFETY: the heap has that path.
+        let quick = unsafe {
+            match self.server {
+                _ if !self.heap.has_fast_path() => None,
+                None => self.heap.try_allocate(cache, request, &()),
+                Some(server) => self.heap.try_allocate(cache, request, server),
+            }
+        };
+        quick.or_else(|| self.allocate_generally(cache, request))
+    }
+
+    #[inline(never)]
+    pub fn allocate_generally(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
+        let purpose = sample::purpose(&self.heap, cache, request);
+        self.with_sweeps(cache, |cache| self.heap.allocate(cache, request, purpose))
+    }
+
+    /// # Safety
+    /// If `address` is a live block, the caller gives it up.
+    #[inline(always)]
+    pub unsafe fn free(&self, cache: &mut Cache, address: usize, claim: Claim) {
+        // SAFETY: the heap has that path, and the caller's promise.
+        unsafe {
+            let quick = match self.server {
+                _ if !self.heap.has_fast_path() => None,
+                None => self.heap.try_free(cache, address, claim, &()),
+                Some(server) => self.heap.try_free(cache, address, claim, server),
+            };
+            quick.unwrap_or_else(|| self.free_generally(cache, address, claim));
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn free_generally(&self, cache: &mut Cache, address: usize, claim: Claim) {
+        // SAFETY: the caller's promise.
+        unsafe { self.heap.free(cache, address, claim) };
+        self.sweeper
+            .inspect(|sweeper| sweeper.work(&self.heap, cache));
+    }
+
+    /// `request` has the block's alignment, or less. On `None` the block is as it was.
+    ///
+    /// # Safety
+    /// If `address` is a live block and this succeeds, the caller gives it up.
+    #[inline(never)]
+    pub unsafe fn resize(
+        &self,
+        cache: &mut Cache,
+        address: usize,
+        claim: Claim,
+        request: Request,
+    ) -> Option<NonNull<u8>> {
+        let purpose = sample::purpose(&self.heap, cache, request);
+        // SAFETY: the caller's promise.
+        self.with_sweeps(cache, |cache| unsafe {
+            self.heap.resize(cache, (address, claim), request, purpose)
+        })
+    }
+
+    /// Follows `call` with a step of sweeping, or if it ran out of memory, with a whole sweep and
+    /// another try.
+    #[inline(always)]
+    fn with_sweeps<T>(
+        &self,
+        cache: &mut Cache,
+        call: impl Fn(&mut Cache) -> Option<T>,
+    ) -> Option<T> {
+        let mut has_swept = false;
+        loop {
+            match (call(cache), self.sweeper) {
+                (outcome, None) => return outcome,
+                (None, Some(sweeper)) if !has_swept && cache.local.faults.is_empty() => {
+                    has_swept = sweeper.sweep_all(&self.heap, cache);
+                    if !has_swept {
+                        return None;
+                    }
+                }
+                (outcome, Some(sweeper)) => {
+                    sweeper.work(&self.heap, cache);
+                    return outcome;
+                }
+            }
+        }
+    }
+
+    /// All but resident and released bytes, and pools. Makes no system call.
+    pub fn stats(&self) -> Stats {
+        let mut stats = census::count_blocks(&self.heap);
+        stats.faults = self
+            .journal
+            .faults
+            .load(core::sync::atomic::Ordering::Relaxed);
+        if let Some(sites) = &self.sites {
+            (stats.sites, stats.wrappers) = (sites.site_count(), sites.wrapper_count());
+        }
+        self.sweeper.inspect(|sweeper| sweeper.count(&mut stats));
+        stats
+    }
+}

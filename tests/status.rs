@@ -115,6 +115,20 @@ fn a_loaded_library_is_not_enough() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn a_32_bit_program_is_not_overlooked() {
+    let built = folder("32-bit").join("daemon");
+    let mut compiler = Command::new("cc");
+    compiler.args(["-m32", "-nostdlib", "-static", "-fno-stack-protector"]);
+    compiler.arg("tests/programs/daemon32.c").arg("-o");
+    assert!(compiler.arg(&built).status().unwrap().success());
+    if Command::new(&built).output().is_err() {
+        return eprintln!("skipped: this kernel runs no 32-bit programs");
+    }
+    Running::start(&mut Command::new(built), "").expect(false, "not loaded");
+}
+
+#[test]
 fn options_memory_and_faults_are_shown() {
     let running = Running::daemon("frees_twice", "on_error=log,preset=strict,wipe=on");
     let status = running.expect(true, "");

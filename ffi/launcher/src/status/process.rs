@@ -103,13 +103,12 @@ impl Process {
 
 /// The address of the executable's program headers, from the auxiliary vector.
 fn program_headers(auxv: &[u8]) -> Option<u64> {
-    let (words, _) = auxv.as_chunks();
-    let mut entries = words
-        .chunks_exact(2)
-        .map(|it| [it[0], it[1]].map(u64::from_ne_bytes));
-    entries
-        .find(|&[key, _]| key == libc::AT_PHDR)
-        .map(|[_, value]| value)
+    // A 32-bit program's words are shorter.
+    [8, 4].into_iter().find_map(|word| {
+        let mut entries = auxv.chunks_exact(2 * word).map(|it| it.split_at(word));
+        let (_, value) = entries.find(|(key, _)| record::number(key) == libc::AT_PHDR)?;
+        Some(record::number(value))
+    })
 }
 
 fn find_records(memory: &File, addresses: &Range<u64>) -> Result<Vec<u64>, Unreadable> {

@@ -87,7 +87,7 @@ fn setting(bytes: &[u8]) -> Option<Setting> {
     })
 }
 
-fn number(little_endian: &[u8]) -> u64 {
+pub fn number(little_endian: &[u8]) -> u64 {
     (little_endian.iter().rev()).fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 

@@ -98,16 +98,38 @@ fn a_processor_with_aes_but_no_avx() {
     works_under(&["qemu-x86_64", "-cpu", "Westmere"]);
 }
 
+/// An error of 0 kills.
+fn advice_filter(error: i32, allowed: &[i32]) -> Scenario {
+    let case = scenario("sandbox.c", "advice_is_filtered").arg(error);
+    allowed.iter().fold(case, |case, advice| case.arg(advice))
+}
+
 #[test]
-fn a_filter_on_the_kind_of_advice_may_refuse_or_kill() {
-    let filtered = |error| {
-        let case = scenario("sandbox.c", "advice_is_filtered").arg(error);
-        case.arg(libc::MADV_DONTNEED)
-    };
-    filtered(EPERM).succeeds();
-    filtered(EINVAL).succeeds();
-    let kills = filtered(0).arg(libc::MADV_POPULATE_WRITE);
-    kills.options("guard_markers=off,huge_pages=off").succeeds();
+fn a_filter_may_refuse_any_kind_of_advice() {
+    for error in [EPERM, EINVAL] {
+        advice_filter(error, &[libc::MADV_DONTNEED]).succeeds();
+    }
+}
+
+/// The list is the one in `docs/compatibility.md`.
+#[test]
+fn without_guard_markers_a_filter_that_kills_need_allow_only_the_listed_advice() {
+    const MADV_GUARD_REMOVE: i32 = 103;
+    let listed = [
+        libc::MADV_DONTNEED,
+        libc::MADV_POPULATE_READ,
+        libc::MADV_POPULATE_WRITE,
+        libc::MADV_HUGEPAGE,
+        libc::MADV_NOHUGEPAGE,
+        libc::MADV_COLD,
+        libc::MADV_DOFORK,
+        libc::MADV_KEEPONFORK,
+        libc::MADV_DODUMP,
+        MADV_GUARD_REMOVE,
+    ];
+    let kills = |allowed| advice_filter(0, allowed).options("guard_markers=off");
+    kills(&listed).succeeds();
+    kills(&listed[1..]).dies(libc::SIGSYS, "");
 }
 
 #[test]

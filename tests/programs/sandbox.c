@@ -70,7 +70,7 @@ static void filter_argument(int call, int index, unsigned mask, const unsigned *
 // Enters a sandbox that allows the kinds of advice given as further arguments. The first is the
 // errno for all others, or 0 to be killed.
 static void advice_is_filtered(void) {
-    unsigned allowed[10], count = 0, error = number_argument(0);
+    unsigned allowed[14], count = 0, error = number_argument(0);
     while (arguments[3 + count]) allowed[count] = number_argument(1 + count), count++;
     churn((void *)1000);
     filter_argument(SYS_madvise, 2, -1, allowed, count, error ? SECCOMP_RET_ERRNO | error : SECCOMP_RET_KILL_PROCESS);

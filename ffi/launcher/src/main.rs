@@ -20,8 +20,8 @@ mod summarize;
 mod symbolize;
 mod sys;
 
-use std::env;
-use std::ffi::c_int;
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 
 use arguments::{Command, USAGE};
 use output::{complain, print};
@@ -35,15 +35,21 @@ const OWN_FAILURE: c_int = 125;
 // SAFETY: under `no_main` nothing else defines this symbol.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
-extern "C" fn main() -> c_int {
-    run().unwrap_or_else(|message| {
+unsafe extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
+    // Without Rust's `main`, `env::args` is empty on musl.
+    let words = (1..count as usize).map(|index| {
+        // SAFETY: the C library passes that many strings, which last as long as the process.
+        let word = unsafe { CStr::from_ptr(*words.add(index)) };
+        OsStr::from_bytes(word.to_bytes()).to_owned()
+    });
+    run(words).unwrap_or_else(|message| {
         complain(message);
         OWN_FAILURE
     })
 }
 
-fn run() -> Outcome {
-    let request = arguments::parse(env::args_os().skip(1))?;
+fn run(words: impl Iterator<Item = OsString>) -> Outcome {
+    let request = arguments::parse(words)?;
     match request.command {
         Command::Launch => launch::run(&request),
         Command::Help => print(USAGE).map(|()| 0),

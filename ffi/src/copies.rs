@@ -9,6 +9,7 @@ use core::mem;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
+use crate::malloc::system;
 use crate::raw::{self, Access};
 
 type Move = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
@@ -110,13 +111,11 @@ static FILL: AtomicPtr<c_void> = AtomicPtr::new(fill_bytes as Fill as _);
 #[unsafe(link_section = ".init_array")]
 static AT_START: extern "C" fn() = find_libcs;
 
-/// `dlsym` takes a lock, so it runs as a constructor and not inside whichever copy comes first.
+/// The search may itself copy, so it runs as a constructor and not inside the first copy.
 extern "C" fn find_libcs() {
-    for (name, pointer) in [(c"memmove", &MOVE), (c"memset", &FILL)] {
-        // SAFETY: the name is a C string.
-        let next = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
-        if !next.is_null() {
-            pointer.store(next, Relaxed);
+    for (name, pointer) in [("memmove", &MOVE), ("memset", &FILL)] {
+        if let Some(next) = system::next(name.as_bytes()) {
+            pointer.store(next as *mut c_void, Relaxed);
         }
     }
 }

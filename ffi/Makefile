@@ -15,6 +15,9 @@ soname := libguarder.so.0
 sources := Makefile ../Cargo.toml ../Cargo.lock \
 	$(shell find ../src . -name '*.rs' -o -name Cargo.toml)
 cargo_rustc = $(CARGO) rustc --release --locked --target-dir $(OUT)/cargo
+# Rust links musl statically unless told otherwise, and then builds no shared library.
+target := $(or $(CARGO_BUILD_TARGET),$(shell $(CARGO) -vV 2>/dev/null | sed -n 's/^host: //p'))
+shared = $(if $(findstring musl,$(target)),RUSTFLAGS="$$RUSTFLAGS -Ctarget-feature=-crt-static")
 built = $(OUT)/cargo/$(CARGO_BUILD_TARGET)/release
 products = $(addprefix $(OUT)/,$(soname) libguarder.a libguarder-checked.so guarder guarder.1)
 
@@ -28,7 +31,7 @@ all: $(products)
 # The archive becomes one object with the shared library's exports as its only global symbols.
 # Otherwise Rust's runtime would clash with a program's, and its `fmod` and kin would hide libm's.
 $(OUT)/$(soname) $(OUT)/libguarder.a &: $(sources)
-	$(cargo_rustc) -p guarder-ffi -- -C link-arg=-Wl,-soname,$(soname)
+	$(shared) $(cargo_rustc) -p guarder-ffi -- -C link-arg=-Wl,-soname,$(soname)
 	cp $(built)/libguarder.so $(OUT)/$(soname)
 	$(NM) -D --defined-only $(OUT)/$(soname) | cut -d' ' -f3 > $(OUT)/exports
 	$(LD) -r --force-group-allocation -u malloc -o $(OUT)/guarder.o $(built)/libguarder.a
@@ -36,7 +39,7 @@ $(OUT)/$(soname) $(OUT)/libguarder.a &: $(sources)
 	$(AR) rcsD $(OUT)/libguarder.a $(OUT)/guarder.o
 
 $(OUT)/libguarder-checked.so: $(sources)
-	$(cargo_rustc) -p guarder-ffi --features checked-copies --crate-type cdylib -- \
+	$(shared) $(cargo_rustc) -p guarder-ffi --features checked-copies --crate-type cdylib -- \
 		-C link-arg=-Wl,-soname,$(@F)
 	cp $(built)/libguarder.so $@
 

@@ -4,12 +4,12 @@ cd "$(dirname "$0")" || exit
 ulimit -c 0
 library=$PWD/libguarder.so passed=0 failed=0 options=
 
-# Only a hang lasts this long.
-plain() { timeout -s KILL 300 "$@" </dev/null; }
+# Only a hang lasts this long. It ends with status 124, and a lack of memory with 137.
+plain() { timeout --kill-after 5 300 "$@" </dev/null; }
 guarded() { plain env GUARDER_OPTIONS="$options" LD_PRELOAD="$library" "$@"; }
 
 check() {
-    local output
+    local output start=$SECONDS
     if output=$("$@" 2>&1); then
         passed=$((passed + 1))
     else
@@ -17,6 +17,7 @@ check() {
         tail -n 8 <<<"$output"
         failed=$((failed + 1))
     fi
+    ((SECONDS - start < 15)) || echo "took $((SECONDS - start)) s: $*"
 }
 
 # cases PROGRAM CASE...: each must exit 0. A case may bring arguments after spaces.
@@ -100,8 +101,9 @@ memory() {
     local habits
     mapfile -t habits < <(./habits)
     cases habits "${habits[@]}"
-    cases limits address_limit_set_later data_limit sparse_calloc_stays_cheap locked_blocks_come_back_zeroed \
-        large_blocks_spare_mappings
+    cases limits address_limit_set_later data_limit locked_blocks_come_back_zeroed
+    # These ask for more than strict accounting grants any allocator.
+    (($(</proc/sys/vm/overcommit_memory) == 2)) || cases limits sparse_calloc_stays_cheap large_blocks_spare_mappings
 }
 
 # One boot tries both ways of counting memory, with huge pages wherever they fit.
@@ -128,8 +130,8 @@ pkey() {
     done
 }
 
-# The launcher and both libraries of the package, unpacked here.
-deb() {
+# The launcher and both libraries, as they are installed under ./usr.
+installed() {
     local flags
     for flags in "" --checked-copies; do
         library='' check prints guarder usr/bin/guarder $flags ./which_allocator

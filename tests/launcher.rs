@@ -146,6 +146,14 @@ fn a_program_out_of_reach_gets_a_warning_and_still_runs() {
 }
 
 #[test]
+fn a_program_for_another_c_library_gets_a_warning() {
+    let for_musl = program("which_allocator.c").flags(&["-Wl,--dynamic-linker=/none/ld-musl.so.1"]);
+    let outcome = guarder(&[for_musl.build().to_str().unwrap()]).output();
+    assert!(outcome.stderr.contains("another C library"), "{outcome}");
+    assert_eq!(guarder(&[&probe()]).succeeds().stderr, "");
+}
+
+#[test]
 fn the_library_is_found_in_the_prefix_or_nothing_runs() {
     for (prefix, place, status, printed) in [
         ("plain", "lib/libguarder.so.0", 0, "guarder\n"),

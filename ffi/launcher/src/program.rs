@@ -1,7 +1,7 @@
 //! Tells whether the loader will pass over a preloaded library for a given program.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::Read;
 use std::mem::offset_of;
@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use libc::Elf64_Ehdr;
+use libc::{Elf64_Ehdr, Elf64_Phdr};
 
 use crate::sys;
 
@@ -79,8 +79,13 @@ fn obstacle(executable: &Path) -> Option<&'static str> {
     if architecture(&elf)? != architecture(&open(&env::current_exe().ok()?)?)? {
         return Some("is built for another architecture");
     }
-    let is_the_loader = executable.file_name()?.as_bytes().starts_with(b"ld-linux");
-    (!names_a_loader(&elf)? && !is_the_loader).then_some("is statically linked")
+    let named = named_loader(&elf)?;
+    let loader = named.as_deref().unwrap_or(executable).file_name()?;
+    let is_musl = loader.as_bytes().starts_with(b"ld-musl");
+    if named.is_none() && !is_musl && !loader.as_bytes().starts_with(b"ld-linux") {
+        return Some("is statically linked");
+    }
+    (is_musl != cfg!(target_env = "musl")).then_some("is built for another C library")
 }
 
 fn architecture(elf: &File) -> Option<([u8; 1], [u8; 2])> {
@@ -88,16 +93,21 @@ fn architecture(elf: &File) -> Option<([u8; 1], [u8; 2])> {
     Some((field(elf, libc::EI_CLASS)?, machine))
 }
 
-fn names_a_loader(elf: &File) -> Option<bool> {
+/// The inner value is `None` for a static program, and for a loader itself.
+fn named_loader(elf: &File) -> Option<Option<PathBuf>> {
     let table = usize::from_ne_bytes(field(elf, offset_of!(Elf64_Ehdr, e_phoff))?);
     let count = u16::from_ne_bytes(field(elf, offset_of!(Elf64_Ehdr, e_phnum))?);
     for index in 0..usize::from(count) {
-        let segment = table.checked_add(index * size_of::<libc::Elf64_Phdr>())?;
+        let segment = table.checked_add(index * size_of::<Elf64_Phdr>())?;
         if u32::from_ne_bytes(field(elf, segment)?) == libc::PT_INTERP {
-            return Some(true);
+            let start = field(elf, segment + offset_of!(Elf64_Phdr, p_offset))?;
+            let mut path = [0; libc::PATH_MAX as usize];
+            let len = elf.read_at(&mut path, u64::from_ne_bytes(start)).ok()?;
+            let path = CStr::from_bytes_until_nul(&path[..len]).ok()?;
+            return Some(Some(OsStr::from_bytes(path.to_bytes()).into()));
         }
     }
-    Some(false)
+    Some(None)
 }
 
 fn field<const N: usize>(file: &File, offset: usize) -> Option<[u8; N]> {

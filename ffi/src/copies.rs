@@ -15,8 +15,14 @@ use crate::raw::{self, Access};
 type Move = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
 type Fill = unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8;
 
+#[cfg(not(target_env = "musl"))]
 unsafe extern "C" {
     safe fn __chk_fail() -> !;
+}
+
+#[cfg(target_env = "musl")]
+fn __chk_fail() -> ! {
+    system::refuse(c"guarder: buffer overflow detected\n")
 }
 
 /// Exports a function, and the form that `_FORTIFY_SOURCE` calls where the compiler knows how much

@@ -98,7 +98,8 @@ impl Module {
     pub fn path(&self) -> Option<&CStr> {
         // SAFETY: the loader keeps a module's name, a C string, while the module is loaded.
         let name = (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) });
-        name.filter(|name| !name.is_empty())
+        // musl gives a static program this name, which means nothing to whoever reads a report.
+        name.filter(|&name| !name.is_empty() && name != c"/proc/self/exe")
     }
 
     fn look_up(find: FindObject, address: usize) -> Option<Self> {

@@ -29,11 +29,14 @@ cases() {
     done
 }
 
-# reports TEXT COMMAND...: the command must die of SIGABRT with that report.
+# reports TEXT COMMAND...: the command must die of SIGABRT with that report. Under `preset=debug`
+# the access may be trapped instead, which ends in SIGSEGV.
 reports() {
-    local output
+    local output status
     output=$(guarded "${@:2}" 2>&1)
-    [[ $? == 134 && $output == *"guarder: $1"* ]] || { echo "$output" && false; }
+    status=$?
+    [[ $status/$options != 139/preset=debug ]] || status=134
+    [[ $status == 134 && $output == *"guarder: $1"* ]] || { echo "$output" && false; }
 }
 
 prints() { [[ $(guarded "${@:2}") == "$1" ]]; }
@@ -145,6 +148,7 @@ rust() {
     check guarded plain/bin/word_index ./*.c
     check reports "heap overflow" plain/bin/caught_bug
     options=preset=debug check reports "heap overflow" plain/bin/caught_bug
+    check grep -F "($PWD/plain/bin/caught_bug+0x" <<<"$(guarded plain/bin/caught_bug 2>&1)"
     options=on_error=abort check guarded malloc/bin/with_c 6
     options=on_error=abort check reports "heap overflow" malloc/bin/with_c 7
 }

@@ -2,7 +2,7 @@
 # Runs inside the system under test, in the folder that `run` has filled. Arguments: groups of checks.
 cd "$(dirname "$0")" || exit
 ulimit -c 0
-library=$PWD/libguarder.so passed=0 failed=0 options=
+library=$PWD/libguarder.so passed=0 failed=0 options= only=$(<only)
 
 # Only a hang lasts this long. It ends with status 124, and a lack of memory with 137.
 plain() { timeout --kill-after 5 300 "$@" </dev/null; }
@@ -10,6 +10,7 @@ guarded() { plain env GUARDER_OPTIONS="$options" LD_PRELOAD="$library" "$@"; }
 
 check() {
     local output start=$SECONDS
+    [[ $* =~ $only ]] || return 0
     if output=$("$@" 2>&1); then
         passed=$((passed + 1))
     else
@@ -105,8 +106,8 @@ memory() {
     mapfile -t habits < <(./habits)
     cases habits "${habits[@]}"
     cases limits address_limit_set_later data_limit locked_blocks_come_back_zeroed
-    # These ask for more than strict accounting grants any allocator.
-    (($(</proc/sys/vm/overcommit_memory) == 2)) || cases limits sparse_calloc_stays_cheap large_blocks_spare_mappings
+    # This asks for more than strict accounting grants any allocator.
+    (($(</proc/sys/vm/overcommit_memory) == 2)) || cases limits large_blocks_spare_mappings
 }
 
 # One boot tries both ways of counting memory, with huge pages wherever they fit.

@@ -120,6 +120,7 @@ kernel() {
         everyday_programs
         memory
     done
+    cases overcommit blocks_are_freed_over_the_commit_limit
 }
 
 pkey() {

@@ -2,14 +2,15 @@
 # Runs inside the system under test, in the folder that `run` has filled. Arguments: groups of checks.
 cd "$(dirname "$0")" || exit
 ulimit -c 0
-library=$PWD/libguarder.so passed=0 failed=0 options=
+library=$PWD/libguarder.so passed=0 failed=0 options= only=$(<only)
 
-# Only a hang lasts this long.
-plain() { timeout -s KILL 300 "$@" </dev/null; }
+# Only a hang lasts this long. It ends with status 124, and a lack of memory with 137.
+plain() { timeout --kill-after 5 300 "$@" </dev/null; }
 guarded() { plain env GUARDER_OPTIONS="$options" LD_PRELOAD="$library" "$@"; }
 
 check() {
-    local output
+    local output start=$SECONDS
+    [[ $* =~ $only ]] || return 0
     if output=$("$@" 2>&1); then
         passed=$((passed + 1))
     else
@@ -17,6 +18,7 @@ check() {
         tail -n 8 <<<"$output"
         failed=$((failed + 1))
     fi
+    ((SECONDS - start < 15)) || echo "took $((SECONDS - start)) s: $*"
 }
 
 # cases PROGRAM CASE...: each must exit 0. A case may bring arguments after spaces.
@@ -28,11 +30,14 @@ cases() {
     done
 }
 
-# reports TEXT COMMAND...: the command must die of SIGABRT with that report.
+# reports TEXT COMMAND...: the command must die of SIGABRT with that report. Under `preset=debug`
+# the access may be trapped instead, which ends in SIGSEGV.
 reports() {
-    local output
+    local output status
     output=$(guarded "${@:2}" 2>&1)
-    [[ $? == 134 && $output == *"guarder: $1"* ]] || { echo "$output" && false; }
+    status=$?
+    [[ $status/$options != 139/preset=debug ]] || status=134
+    [[ $status == 134 && $output == *"guarder: $1"* ]] || { echo "$output" && false; }
 }
 
 prints() { [[ $(guarded "${@:2}") == "$1" ]]; }
@@ -100,8 +105,9 @@ memory() {
     local habits
     mapfile -t habits < <(./habits)
     cases habits "${habits[@]}"
-    cases limits address_limit_set_later data_limit sparse_calloc_stays_cheap locked_blocks_come_back_zeroed \
-        large_blocks_spare_mappings
+    cases limits address_limit_set_later data_limit locked_blocks_come_back_zeroed
+    # This asks for more than strict accounting grants any allocator.
+    (($(</proc/sys/vm/overcommit_memory) == 2)) || cases limits large_blocks_spare_mappings
 }
 
 # One boot tries both ways of counting memory, with huge pages wherever they fit.
@@ -114,6 +120,7 @@ kernel() {
         everyday_programs
         memory
     done
+    cases overcommit blocks_are_freed_over_the_commit_limit
 }
 
 pkey() {
@@ -128,8 +135,8 @@ pkey() {
     done
 }
 
-# The launcher and both libraries of the package, unpacked here.
-deb() {
+# The launcher and both libraries, as they are installed under ./usr.
+installed() {
     local flags
     for flags in "" --checked-copies; do
         library='' check prints guarder usr/bin/guarder $flags ./which_allocator
@@ -143,6 +150,7 @@ rust() {
     check guarded plain/bin/word_index ./*.c
     check reports "heap overflow" plain/bin/caught_bug
     options=preset=debug check reports "heap overflow" plain/bin/caught_bug
+    check grep -F "($PWD/plain/bin/caught_bug+0x" <<<"$(guarded plain/bin/caught_bug 2>&1)"
     options=on_error=abort check guarded malloc/bin/with_c 6
     options=on_error=abort check reports "heap overflow" malloc/bin/with_c 7
 }

@@ -59,6 +59,14 @@ impl Case {
         run.dies(SIGSEGV, "use after free").stderr
     }
 
+    /// The manual's pipeline. The launcher finds the library beside itself.
+    fn pipeline(&self) -> Outcome {
+        support::library();
+        let pipeline = r#""$0" --preset debug "$1" 2>&1 | "$0" --symbolize"#;
+        let run = launcher().under(&["sh", "-c", pipeline]);
+        run.arg(self.program.display()).succeeds()
+    }
+
     fn symbolize(&self, log: impl AsRef<[u8]>) -> Outcome {
         let file = self.folder.join("log");
         fs::write(&file, log).unwrap();
@@ -100,11 +108,7 @@ fn assert_has_no_lines(outcome: &Outcome, reason: &str) {
 
 #[test]
 fn one_pipeline_finds_the_bug_in_c() {
-    support::library();
-    let case = Case::accounts("c");
-    let pipeline = r#""$0" --preset debug "$1" 2>&1 | "$0" --symbolize"#;
-    let run = launcher().under(&["sh", "-c", pipeline]);
-    let outcome = run.arg(case.program.display()).succeeds();
+    let outcome = Case::accounts("c").pipeline();
     assert_blames_the_use(&outcome);
     assert_blames(
         &outcome,
@@ -123,9 +127,8 @@ fn one_pipeline_finds_the_bug_in_c() {
 }
 
 #[test]
-fn inlined_calls_in_cpp_are_listed_and_demangled() {
-    let case = Case::new("cpp", "queue.cpp", &["-O2"]);
-    let outcome = case.symbolize(case.crash("text"));
+fn one_pipeline_finds_the_bug_in_inlined_cpp() {
+    let outcome = Case::new("cpp", "queue.cpp", &["-O2"]).pipeline();
     let (retry, add) = ("jobs::Queue::retry(jobs::Job&)", "jobs::Queue::add(int)");
     assert_blames(&outcome, "detected", "queue.cpp", retry, "job.attempts++");
     assert_blames(&outcome, "freed", "queue.cpp", add, "emplace_back");
@@ -136,7 +139,7 @@ fn inlined_calls_in_cpp_are_listed_and_demangled() {
 }
 
 #[test]
-fn a_rust_release_build_gives_the_line() {
+fn one_pipeline_finds_the_bug_in_a_rust_release_build() {
     let arguments = [
         "--example=caught_bug",
         "--config=profile.release.debug='limited'",
@@ -144,12 +147,8 @@ fn a_rust_release_build_gives_the_line() {
     let built = support::cargo(&arguments).join("examples/caught_bug");
     let case = Case::of("rust", &built);
     // The write is trapped when the guard is after the block, which is so in half of all runs.
-    let run = command(&case.program)
-        .without_preload()
-        .options("preset=debug");
-    let mut runs = (0..64).map(|_| run.clone().output());
-    let trapped = runs.find(|it| it.signal() == Some(SIGSEGV)).unwrap();
-    let outcome = case.symbolize(trapped.stderr);
+    let mut runs = (0..64).map(|_| case.pipeline());
+    let outcome = runs.find(|it| it.stdout.contains("tried to")).unwrap();
     for (event, code) in [
         ("detected", "write_volatile"),
         ("allocated", "with_capacity"),

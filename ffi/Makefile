@@ -2,6 +2,9 @@
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
+# Both are written into the installed files. Some shells leave the `~` of `PREFIX=~/.local` as it is.
+$(foreach name,PREFIX LIBDIR,$(if $(filter-out /%,$(firstword $($(name)))), \
+	$(error $(name) must be an absolute path, not '$($(name))')))
 CARGO ?= cargo
 NM ?= nm
 OBJCOPY ?= objcopy
@@ -74,7 +77,8 @@ install_template = sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERS
 
 # The loader's cache covers only the system's own folders.
 LDCONFIG ?= /sbin/ldconfig
-in_system = $(filter /lib% /usr/lib% /usr/local/lib%,$(abspath $(LIBDIR)))
+system_folders = $(foreach top,/ /usr/ /usr/local/,$(top)lib $(top)lib64 $(top)lib/%-linux-gnu)
+in_system = $(filter $(system_folders),$(abspath $(LIBDIR)))
 refresh_loader = $(if $(DESTDIR),,$(if $(in_system),if [ "$$(id -u)" = 0 ]; then $(LDCONFIG); fi))
 
 ARCHITECTURE ?= $(shell dpkg --print-architecture)

@@ -6,7 +6,7 @@
 #[path = "../src/sys/lock.rs"]
 mod lock;
 #[allow(dead_code)]
-#[path = "../src/slot/word.rs"]
+#[path = "../src/heap/slot/word.rs"]
 mod word;
 
 use std::sync::Arc;

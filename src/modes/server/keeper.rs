@@ -132,6 +132,8 @@ impl Keeper for Server {
     }
 
     fn give(&self, ledger: &mut Ledger, loans: &[Loan]) {
+        // A child that ran no fork handler starts its server here, from the seals as they are.
+        self.line(ledger);
         let (mut pool, mut bytes) = (0, 0);
         for &loan in loans {
             let slot = ledger.slot(loan).unwrap_or_else(|| tampered(0));

@@ -213,10 +213,9 @@ fn a_write_after_free_is_reported_before_reuse() {
         .is_reported("write after free");
     let zeroes = slots("fill_after_free").at(&[4096, 20_000]);
     zeroes.is_reported("write after free");
-    zeroes
-        .under(&["fast"])
-        .at(&[8, 100])
-        .is_reported("write after free");
+    let unwiped = "wipe=off,neighbour_interval=off,patrol_interval=off";
+    let small = zeroes.under(&["fast"]).at(&[8, 100]).with(unwiped);
+    small.is_reported("write after free");
 }
 
 #[test]
@@ -359,8 +358,10 @@ fn addresses_are_random() {
 
 #[test]
 fn a_freed_slot_waits() {
-    let wait = trial("waits").at(&[24, 100]).fails_with("quarantine=off");
+    let wait = trial("waits").at(&[24, 100]);
+    // So short a wait also comes from a thread's lists, which no option turns off.
     wait.under(&["fast"]).count(2).holds();
+    let wait = wait.fails_with("quarantine=off");
     wait.under(&["default"]).count(128).holds();
     wait.under(&["strict"]).count(2048).holds();
 }

@@ -29,6 +29,7 @@ impl Heap {
     /// From now on, gives pages back only to `trim`, or at a limit.
     pub fn keep_pages(&self) {
         self.shared.keeps_pages.store(true, Relaxed);
+        self.regions().prepare_ahead();
     }
 
     /// Faults in every bag and large block. `mlockall` stops at a mapping's first guard marker.

@@ -111,6 +111,16 @@ impl Heap {
 
     #[inline(never)]
     fn wait(&self, local: &mut Local, held: Held) {
+        let kind = usize::from(held.extent.is_snug);
+        self.begin_a_wait(held);
+        let is_over = |idle: &Idle| {
+            let len = idle.waiting[kind].len();
+            len > WAITS[kind] || (kind == 0 && len > 1 && idle.waiting_bytes > MOST_WAITING_BYTES)
+        };
+        while self.end_a_wait(local, kind, is_over).is_some() {}
+    }
+
+    fn begin_a_wait(&self, held: Held) {
         let (record, kind) = (held.record, usize::from(held.extent.is_snug));
         let bytes = if held.extent.is_apart || held.extent.is_snug {
             0
@@ -119,16 +129,12 @@ impl Heap {
         };
         held.restore(&self.seams);
         let mut idle = self.idle();
-        match idle.waiting[kind].push_back((record, bytes), self.arena) {
-            Ok(()) => idle.waiting_bytes += bytes,
-            Err(_) => return,
+        if idle.waiting[kind]
+            .push_back((record, bytes), self.arena)
+            .is_ok()
+        {
+            idle.waiting_bytes += bytes;
         }
-        drop(idle);
-        let is_over = |idle: &Idle| {
-            let len = idle.waiting[kind].len();
-            len > WAITS[kind] || (kind == 0 && len > 1 && idle.waiting_bytes > MOST_WAITING_BYTES)
-        };
-        while self.end_a_wait(local, kind, is_over).is_some() {}
     }
 
     /// `None` if the oldest extent of its kind is to wait on.
@@ -143,6 +149,10 @@ impl Heap {
         idle.waiting_bytes -= bytes;
         drop(idle);
         if let Some(held) = self.hold_verified(local, record) {
+            if self.keeps_pages_within(held.extent.span) {
+                self.begin_a_wait(held);
+                return None;
+            }
             self.drop_recycled_within(held.extent.span);
             self.pool_extent(held);
         }
@@ -232,6 +242,7 @@ impl Heap {
     /// Unmaps the pages that wait for another block, and the carved extents that have none.
     /// False if there were no such pages.
     pub(in crate::heap) fn give_up_idle_extents(&self, local: &mut Local) -> bool {
+        let had_pages = self.drop_recycled_pages();
         while self
             .end_a_wait(local, 0, |idle| idle.waiting_bytes > 0)
             .is_some()
@@ -257,6 +268,6 @@ impl Heap {
                 }
             }
         }
-        self.drop_recycled_pages()
+        had_pages
     }
 }

@@ -68,6 +68,12 @@ impl Purpose {
     }
 }
 
+/// Whether the kernel would refuse so many more bytes. For a huge block it is asked first, since the
+/// address map would grow in proportion, and for good.
+fn is_hopeless(bytes: usize) -> bool {
+    bytes >= 4 << 30 && !pages::would_grant(bytes)
+}
+
 impl LargeBlocks {
     pub fn new(seams: &Seams) -> Self {
         Self {
@@ -111,6 +117,9 @@ impl Heap {
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
         self.count_calls(cache, 1);
+        if is_hopeless(request.size) {
+            return None;
+        }
         let run = self.take_recycled(request, purpose);
         let access = if run.is_some() {
             Access::None

@@ -20,6 +20,8 @@ struct Plan {
     is_snug: bool,
     /// Where the block must lie within a page, since its pages will be moved there.
     in_page: Option<usize>,
+    /// The fewest bytes to open.
+    least_open: usize,
     chance: u64,
 }
 
@@ -40,6 +42,11 @@ impl Heap {
             request,
             is_snug,
             in_page,
+            least_open: if is_snug {
+                0
+            } else {
+                self.kept_len(request.size)
+            },
             chance,
         };
         let is_apart = access == Access::None || self.can_lie_apart(local, is_snug);
@@ -88,7 +95,7 @@ impl Heap {
         let (lead, gap) = self.lead_and_gap(plan);
         let pages = round_up(plan.request.size + room + CANARY_LEN + self.page, self.page);
         let len = round_up(
-            lead + gap + plan.request.align() + pages + self.page,
+            lead + gap + plan.request.align() + pages.max(plan.least_open) + self.page,
             GRANULE,
         );
         match plan.request.partition == 0 && (is_apart || len > LONGEST_KEPT) {
@@ -134,10 +141,9 @@ impl Heap {
             }
         };
         let start = first_page + in_page;
-        (
-            Block { start, size },
-            self.pages_for(Block { start, size }, plan.is_snug),
-        )
+        let mut open = self.pages_for(Block { start, size }, plan.is_snug);
+        open.len = open.len.max(plan.least_open);
+        (Block { start, size }, open)
     }
 
     /// The pages to open for `block`. A snug one has only as much canary as fits before its guard.

@@ -1,13 +1,19 @@
 //! Pages of freed large blocks, kept for the next ones, since moving a page costs far less than
 //! faulting in a new one. A *run* of them stays where its block was, erased and inaccessible.
+//!
+//! A program that has asked to keep its pages wants no page fault at all. Then blocks open a few
+//! set lengths, and a run is neither cut nor dropped.
 
+use core::hash::{Hash, Hasher};
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Purpose;
 use super::record::Held;
 use crate::heap::cache::Local;
+use crate::heap::class::CANARY_LEN;
 use crate::heap::ledger::Allowance;
 use crate::heap::slot::{State, bytes};
+use crate::heap::space::Stack;
 use crate::heap::{Heap, Request};
 use crate::settings::Wipe;
 use crate::sys::pages::{self, Access, Span, round_down, round_up};
@@ -15,15 +21,23 @@ use crate::sys::pages::{self, Access, Span, round_down, round_up};
 /// As in glibc, longer blocks always go back to the kernel.
 const LONGEST_RUN: usize = 33 << 20;
 const MOST_RUNS: usize = 16;
+/// Each run is a mapping, so even a program that keeps its pages has a limit.
+const MOST_KEPT_RUNS: usize = 1024;
 
-#[derive(Default, Hash)]
+#[derive(Default)]
 pub(in crate::heap) struct Recycler {
-    /// Oldest first, and then the empty ones.
-    runs: [Run; MOST_RUNS],
+    /// Oldest first.
+    runs: Stack<Run>,
     allowance: Allowance<{ 64 << 20 }>,
 }
 
-#[derive(Clone, Copy, Default, Hash)]
+impl Hash for Recycler {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (&*self.runs, &self.allowance).hash(hasher);
+    }
+}
+
+#[derive(Clone, Copy, Hash)]
 struct Run {
     span: Span,
     /// Whether its block came from `calloc`. Other runs would make a sparse table resident.
@@ -35,15 +49,16 @@ impl Recycler {
         self.runs.iter().map(|run| run.span.len).sum()
     }
 
-    fn remove(&mut self, index: usize) -> Span {
-        self.runs[index..].rotate_left(1);
-        core::mem::take(&mut self.runs[MOST_RUNS - 1]).span
+    fn remove(&mut self, index: usize) -> Option<Span> {
+        let span = self.runs.get(index)?.span;
+        self.runs.copy_within(index + 1.., index);
+        self.runs.pop().map(|_| span)
     }
 
     /// Unmaps the oldest run that is `unwanted`, and returns its length.
     fn evict(&mut self, unwanted: impl Fn(Span) -> bool) -> Option<usize> {
-        let index = (self.runs.iter()).position(|run| run.span.len > 0 && unwanted(run.span))?;
-        let span = self.remove(index);
+        let index = (self.runs.iter()).position(|run| unwanted(run.span))?;
+        let span = self.remove(index)?;
         // SAFETY: a run belongs to the recycler alone.
         unsafe { pages::unmap(span) };
         Some(span.len)
@@ -53,6 +68,13 @@ impl Recycler {
 impl Heap {
     fn recycler(&self) -> impl core::ops::DerefMut<Target = Recycler> {
         self.shared.large.recycler.lock(&self.seams)
+    }
+
+    /// The length to open for a block of `size` while pages are kept, and otherwise zero. It has
+    /// eight steps to a doubling, and suits any place of the block in its first page.
+    pub(super) fn kept_len(&self, size: usize) -> usize {
+        let len = round_up(size + CANARY_LEN, self.page) + self.page;
+        usize::from(self.shared.keeps_pages.load(Relaxed)) * round_up(len, (1 << len.ilog2()) / 8)
     }
 
     /// Takes over the open pages of `held`, if they are worth keeping.
@@ -87,7 +109,7 @@ impl Heap {
             }
         }
         let mut recycler = self.recycler();
-        while recycler.runs[MOST_RUNS - 1].span.len > 0
+        while recycler.runs.len() >= if keeps_all { MOST_KEPT_RUNS } else { MOST_RUNS }
             || (recycler.bytes() + span.len > recycler.allowance.bytes() && !keeps_all)
         {
             let Some(len) = recycler.evict(|_| true) else {
@@ -95,8 +117,9 @@ impl Heap {
             };
             recycler.allowance.note_given_up(len);
         }
-        let vacant = recycler.runs.iter_mut().find(|run| run.span.len == 0);
-        vacant.map(|run| *run = Run { span, was_zeroed }).is_some()
+        let room = recycler.runs.make_room(self.arena);
+        room.map(|room| room.put(Run { span, was_zeroed }))
+            .is_some()
     }
 
     /// Pages for `request`: the front of the shortest run that is long enough, or else the longest.
@@ -105,11 +128,14 @@ impl Heap {
         if purpose == Purpose::Snug || !self.guards.mappings_are_plentiful() {
             return None;
         }
+        let mut recycler = self.recycler();
+        if let len @ 1.. = self.kept_len(request.size) {
+            let index = recycler.runs.iter().rposition(|run| run.span.len == len)?;
+            return recycler.remove(index);
+        }
         // The most that the block's pages can be, wherever it lies in the first.
         let wanted = round_up(request.size, self.page) + 2 * self.page;
-        let mut recycler = self.recycler();
-        let takes_any = !request.zeroed || self.shared.keeps_pages.load(Relaxed);
-        let suits = |(_, run): &(usize, &Run)| run.span.len > 0 && (takes_any || run.was_zeroed);
+        let suits = |(_, run): &(usize, &Run)| !request.zeroed || run.was_zeroed;
         let misfit =
             |(_, run): &(usize, &Run)| (request.size.saturating_sub(run.span.len), run.span.len);
         let best = recycler
@@ -123,7 +149,7 @@ impl Heap {
             // A remainder that is short would only take the place of a longer run.
             match run.len >= wanted + wanted / 4 {
                 true => run.take(wanted),
-                false => Some(recycler.remove(index)),
+                false => recycler.remove(index),
             }
         });
         let found = taken.map_or(0, |run| run.len);
@@ -172,6 +198,12 @@ impl Heap {
             }
             Some(held)
         }
+    }
+
+    /// Whether `extent` has pages that the program has asked to keep.
+    pub(super) fn keeps_pages_within(&self, extent: Span) -> bool {
+        self.shared.keeps_pages.load(Relaxed)
+            && (self.recycler().runs.iter()).any(|run| extent.contains(run.span.start))
     }
 
     /// Comes before the addresses of `extent` are used for anything else.

@@ -2,8 +2,8 @@
 
 use core::ptr::NonNull;
 
-use super::Purpose;
 use super::record::{Held, Large};
+use super::{Purpose, is_hopeless};
 use crate::heap::cache::{Cache, Local};
 use crate::heap::class::{CANARY_LEN, MAX_SMALL};
 use crate::heap::slot::{State, bytes};
@@ -56,7 +56,8 @@ impl Heap {
     unsafe fn resize_in_place(&self, held: &mut Held, size: usize) -> Option<()> {
         let old = held.record.block();
         let (new, open_before) = (Block { size, ..old }, held.extent.open);
-        let open = self.pages_for(new, false);
+        let mut open = self.pages_for(new, false);
+        open.len = open.len.max(self.kept_len(size));
         if open.end() + self.page > held.extent.span.end() {
             return None;
         }
@@ -87,7 +88,8 @@ impl Heap {
         request: Request,
     ) -> Option<NonNull<u8>> {
         let old = held.record.block();
-        if !held.extent.is_apart || request.size < old.size {
+        if !held.extent.is_apart || request.size < old.size || is_hopeless(request.size - old.size)
+        {
             return None;
         }
         let in_page = Some(old.start % self.page);

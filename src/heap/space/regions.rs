@@ -80,6 +80,11 @@ impl Regions {
         self.window.is_heeded
     }
 
+    /// Makes now the parts of the map that later mappings are likely to need.
+    pub fn prepare_ahead(&mut self) {
+        self.map.prepare(self.window.near_part(), self.arena);
+    }
+
     /// Changes the owner of a span that came from here.
     ///
     /// # Safety

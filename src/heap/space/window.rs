@@ -5,7 +5,10 @@ use crate::heap::crypto::Random;
 use crate::sys::pages::{self, Access, Span, round_down, round_up};
 
 const LEAST_LEN: usize = 2 << 30;
-const GUESSES: usize = 24;
+/// Short mappings can leave no gap for a long one, so guesses move on to the next window's length.
+const TIERS: usize = 3;
+const GUESSES_IN_A_TIER: usize = 12;
+const GUESSES: usize = TIERS * GUESSES_IN_A_TIER;
 
 /// Mappings lie at random in a window that itself lies at random. So they share page tables and
 /// leaves of the address map.
@@ -25,10 +28,22 @@ impl Window {
         }
     }
 
+    /// Where mappings will lie for as long as they come to a few hundred megabytes.
+    pub fn near_part(&self) -> Span {
+        let (start, len) = (self.start, (TIERS + 1) * LEAST_LEN);
+        Span { start, len }
+    }
+
     /// Random room for `len` bytes, in a window four times as long as what it has to hold.
     pub fn guess(&mut self, len: usize, align: usize, taken: usize) -> Span {
-        let window = (taken + len + align).saturating_mul(4);
-        let offset = self.random.below_wide(window.clamp(LEAST_LEN, 1 << 46));
+        self.guess_in_tier(0, (len, align), taken)
+    }
+
+    fn guess_in_tier(&mut self, tier: usize, (len, align): (usize, usize), taken: usize) -> Span {
+        let window = (taken + len + align)
+            .saturating_mul(4)
+            .clamp(LEAST_LEN, 1 << 46);
+        let offset = (tier * window + self.random.below_wide(window)) % (1 << 46);
         let start = round_down(self.start + offset, align);
         Span { start, len }
     }
@@ -45,7 +60,7 @@ impl Window {
                 // The program has mapped something over the window.
                 self.start = random_start(&mut self.random);
             }
-            let span = self.guess(len, align, taken);
+            let span = self.guess_in_tier(attempt / GUESSES_IN_A_TIER % TIERS, (len, align), taken);
             if try_at(span)? {
                 return Some(span);
             }

@@ -190,6 +190,23 @@ fn one_byte_before_a_block_is_reported() {
 }
 
 #[test]
+fn a_write_that_skips_the_canary_is_reported() {
+    let gap = |case| trial(case).with(NO_INSPECTION).fails_with("wipe=off");
+    let (after, before) = (gap("overflow_with_a_gap"), gap("underflow_with_a_gap"));
+    // The byte after the canary, in what rounds each of these up to 16.
+    let padding = after.at(&[1, 17, 100, 900]).count(8);
+    padding.is_reported("heap overflow");
+    for skipped in [8, 31] {
+        let margin = |side: Trial| side.under(WIPING).at(&[1024, 4096, 20_000, 262_143]);
+        margin(after).count(skipped).is_reported("heap overflow");
+        margin(before).count(skipped).is_reported("heap underflow");
+    }
+    let pages = |case| trial(case).at(LARGE).fails_with("canary=off");
+    pages("write_to_the_last_page").is_reported("heap overflow");
+    pages("write_to_the_first_page").is_reported("heap underflow");
+}
+
+#[test]
 fn an_underflow_outlasts_the_life_of_the_slot_before() {
     for case in ["underflow_then_free_the_rest", "underflow_then_allocate"] {
         let underflow = trial(case).under(WIPING).with(NO_INSPECTION);
@@ -231,6 +248,47 @@ fn a_write_after_free_is_reported_before_release() {
         .at(&[20_000])
         .count(500)
         .is_reported("write after free");
+}
+
+#[test]
+fn a_write_after_free_is_reported_as_its_batch_is_handed_in() {
+    let soon = trial("write_before_hand_in").with(NO_INSPECTION);
+    let small = soon.under(WIPING).at(&[1, 24, 100, 1000]);
+    small.fails_with("wipe=off").is_reported("write after free");
+}
+
+#[test]
+fn a_write_to_the_last_freed_block_is_reported_at_exit() {
+    let last = trial("write_after_free_and_exit").fails_with("patrol_interval=off");
+    let sizes = last.under(WIPING).at(IN_SLOTS);
+    sizes.is_reported("write after free");
+    let small = last.under(&["fast"]).at(&[1, 100, 1000]);
+    small.is_reported("write after free");
+}
+
+#[test]
+fn poison_shows_a_null_and_is_no_pointer() {
+    let poisoned = |case| trial(case).under(&["strict"]).fails_with("poison=off");
+    let null = poisoned("null_after_free").at(&[24, 1, 8, 100, 1000, 20_000]);
+    null.is_reported("write after free");
+    null.under(&["default"])
+        .with("poison=on")
+        .is_reported("write after free");
+    poisoned("is_poisoned").at(&[24, 1000, 20_000]).holds();
+}
+
+#[test]
+fn asking_the_size_of_what_is_no_block_is_reported() {
+    trial("size_after_free").is_reported("use after free");
+    trial("size_inside").is_reported("invalid free");
+    trial("size_of_foreign").at(&[24]).holds();
+}
+
+#[test]
+fn a_freed_large_block_is_overlapped_at_no_set_time() {
+    let overlap = trial("is_overlapped_at_no_set_time").at(&[3_000_000]);
+    let overlap = overlap.under(&["strict", "default"]);
+    overlap.fails_with("entropy=0").holds();
 }
 
 #[test]

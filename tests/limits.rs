@@ -11,10 +11,12 @@ cases_succeed!(
         address_limit_from_the_start,
         address_limit_set_later,
         data_limit,
-        memory_goes_back_from_any_thread,
         drifting_sizes_reuse_memory,
         producer_and_consumer_stay_level,
         quiet_threads_stay_cheap,
+        threads_that_take_turns_share_memory,
+        memory_goes_back_when_threads_exit,
+        one_block_of_each_size_maps_little,
     ]
 );
 
@@ -30,7 +32,23 @@ cases_succeed!(
         locked_blocks_come_back_zeroed,
         everything_locked,
         core_dump_stays_small,
+        untouched_blocks_stay_out_of_memory,
+        growth_is_linear_after_a_refusal,
+        page_tables_go_back_as_sizes_drift,
+        huge_blocks_outnumber_mappings,
     ]
+);
+
+cases_succeed!(
+    "limits.c",
+    ["", "metadata=server"],
+    [memory_goes_back_from_any_thread]
+);
+cases_succeed!("limits.c", ["", "preset=debug"], [growth_is_linear]);
+cases_succeed!(
+    "limits.c",
+    ["", "guard_markers=off", "sites=on"],
+    [each_phase_gets_the_whole_limit]
 );
 
 #[test]

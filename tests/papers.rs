@@ -90,6 +90,19 @@ fn s2malloc_detects_repeated_writes_at_the_published_rates() {
 }
 
 #[test]
+fn s2malloc_shifts_every_size() {
+    for size in [9, 16, 24, 64, 104, 1000, 20_000] {
+        let shifts = support::scenario("defences.c", "is_shifted");
+        let shifts = shifts.arg(size).arg(1).arg(5000);
+        let options = options_of("S2malloc");
+        shifts.clone().options(options).succeeds();
+        let unshifted = shifts.options(&format!("{options},offset_reserve=0"));
+        let outcome = unshifted.output();
+        assert!(outcome.stderr.contains("expected overlaps"), "{outcome}");
+    }
+}
+
+#[test]
 fn cling_keeps_a_freed_address_from_other_call_sites() {
     let options = options_of("Cling");
     let spray = |options: &str| probe(options, "bugs.c", "write_after_spray", &[]);

@@ -154,6 +154,17 @@ fn options_memory_and_faults_are_shown() {
 }
 
 #[test]
+fn live_bytes_follow_the_blocks() {
+    for (count, size) in [(0, 0), (20_000, 1000), (3, 10 << 20)] {
+        let status = Running::daemon(&format!("holds {count} {size}"), "").expect(true, "");
+        let (shown, held) = (status["live_bytes"].as_u64().unwrap(), count * size);
+        // A small block counts as its slot.
+        let expected = held..held + held / 3 + (64 << 10);
+        assert!(expected.contains(&shown), "{status}");
+    }
+}
+
+#[test]
 fn a_child_has_none_of_its_parents_faults() {
     let running = Running::daemon("floods_and_forks", "on_error=log");
     assert_eq!(running.expect(true, "")["faults"], json!({}));

@@ -31,6 +31,13 @@ __attribute__((noinline)) static void frees_twice_elsewhere(void) {
 
 static void idles(void) { wait_if_asked(); }
 
+// Holds as many blocks as its first argument says, of the size that its second says.
+static void holds(void) {
+    for (size_t i = 0; i < number_argument(0); i++) EXPECT(malloc(number_argument(1)));
+    free(malloc(64 * MIB));
+    wait_if_asked();
+}
+
 static void *idle_thread(void *unused) { sleep(1), wait_if_asked(), exit(0); }
 static void loses_its_first_thread(void) { start_thread(idle_thread, NULL), pthread_exit(NULL); }
 
@@ -88,4 +95,4 @@ static void damages_its_record(void) {
 
 CASES(CASE(frees_twice), CASE(frees_twice_elsewhere), CASE(idles), CASE(loses_its_first_thread),
       CASE(overflows_and_frees), CASE(overflows_and_keeps), CASE(takes_an_odd_name), CASE(settles),
-      CASE(floods_and_forks), CASE(damages_its_record))
+      CASE(floods_and_forks), CASE(damages_its_record), CASE(holds))

@@ -147,6 +147,31 @@ static void underflow_then_realloc(void) {
     EXPECT(realloc(block, SIZE + 1));
 }
 
+// Writes that skip the canary, or the byte before the block. COUNT is how many bytes they skip.
+static void overflow_with_a_gap(void) {
+    char *block = victim();
+    flip(block + SIZE + MANY);
+    free(block);
+}
+
+static void underflow_with_a_gap(void) {
+    char *block = victim();
+    flip(block - 1 - MANY);
+    free(block);
+}
+
+static void write_to_the_last_page(void) {
+    char *block = victim();
+    flip((char *)((uintptr_t)block + SIZE + 7 | PAGE - 1));
+    free(block);
+}
+
+static void write_to_the_first_page(void) {
+    char *block = victim();
+    flip((char *)((uintptr_t)block & -PAGE));
+    free(block);
+}
+
 // The byte before a block may be the last of another slot, whose own life must not erase the damage.
 static void underflow_then_free_the_rest(void) {
     char **blocks = sorted_blocks(MANY);
@@ -196,6 +221,38 @@ static void write_before_release(void) {
         free(blocks[i]);
         if (GUILTY) blocks[i][SIZE / 2] ^= 1;
     }
+}
+
+// Nothing is allocated after the write, and too little is freed for any page to be released.
+static void write_before_hand_in(void) {
+    char **blocks = sorted_blocks(200);
+    for (size_t i = 0; i < 200; i++) {
+        free(blocks[i]);
+        if (i == 100) flip(blocks[i] + SIZE / 2);
+    }
+    _exit(0);
+}
+
+static void null_after_free(void) {
+    char *block = victim();
+    free(block);
+    if (GUILTY) memset(block + (SIZE / 2 & -8), 0, SIZE < 8 ? SIZE : 8);
+    reuse(block);
+}
+
+static void size_after_free(void) {
+    char *block = victim();
+    if (GUILTY) free(blamed(block));
+    EXPECT(malloc_usable_size(block) == SIZE);
+}
+
+static void size_inside(void) { EXPECT(malloc_usable_size(blamed(victim() + GUILTY)) == SIZE); }
+
+static void size_of_foreign(void) {
+    static _Alignas(16) char in_data[16];
+    char *mapped = mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *block = victim();
+    void *foreign[] = {in_data, &block, mapped, (void *)16, (void *)-16};
+    for (size_t i = 0; i < COUNT(foreign); i++) EXPECT(malloc_usable_size(foreign[i]) == 0);
 }
 
 static void touch_after_free(void) {
@@ -274,6 +331,25 @@ static void is_erased(void) {
     EXPECT(!is_readable(block) || !memmem(block, SIZE, "vvvvvvvv", 8));
 }
 
+static void is_poisoned(void) {
+    char *block = victim();
+    free(block);
+    EXPECT(!memchr(block, 0, SIZE) && !memmem(block, SIZE, "vvvvvvvv", 8));
+    for (size_t at = 0; at + 8 <= SIZE; at += 8) EXPECT(!is_readable(*(void **)(block + at)));
+}
+
+// Counts the allocations until a freed block's middle is covered again. No count may be common.
+static void is_overlapped_at_no_set_time(void) {
+    static char *seen[4000];
+    static size_t times[COUNT(seen)];
+    for (size_t i = 0; i < COUNT(seen); i++) free(seen[i] = take(SIZE));
+    for (size_t i = 0; i < COUNT(seen) / 2; i++) {
+        size_t next = i + 1;
+        while (next < COUNT(seen) && (size_t)(seen[i] + SIZE / 2 - seen[next]) >= SIZE) next++;
+        EXPECT(next > i + 1 && (next == COUNT(seen) || ++times[next - i] < 40));
+    }
+}
+
 static void lost_tail_is_erased(void) {
     char *block = victim();
     size_t kept = SIZE - SIZE / 8;
@@ -313,6 +389,16 @@ static void has_offsets(void) {
     EXPECT(offsets == 0xff);
 }
 
+// From 9 bytes up a slot is longer than 16, so two addresses that near are offsets in one slot.
+static void is_shifted(void) {
+    char **seen = calloc(MANY, sizeof *seen);
+    size_t overlaps = 0;
+    for (size_t i = 0; i < MANY; i++) free(seen[i] = take(SIZE));
+    qsort(seen, MANY, sizeof *seen, by_address);
+    for (size_t i = 1; i < MANY; i++) overlaps += seen[i] - seen[i - 1] == 16;
+    EXPECT(overlaps > 0);
+}
+
 static void has_its_own_canary(void) {
     char **blocks = sorted_blocks(20);
     for (size_t i = 1; i < 20; i++) EXPECT(memcmp(blocks[i] + SIZE, blocks[0] + SIZE, 8));
@@ -343,4 +429,7 @@ CASES(CASE(double_free), CASE(double_free_after_others), CASE(double_free_from_a
       CASE(overflow_and_check), CASE(write_after_free_and_check), CASE(count_faults),
       CASE(read_between_blocks), CASE(read_far_past), CASE(read_far_before), CASE(write_to_empty),
       CASE(is_erased), CASE(lost_tail_is_erased), CASE(has_many_addresses), CASE(waits), CASE(skips_slots),
-      CASE(has_offsets), CASE(has_its_own_canary), CASE(outlives_a_flood))
+      CASE(has_offsets), CASE(has_its_own_canary), CASE(outlives_a_flood), CASE(overflow_with_a_gap),
+      CASE(underflow_with_a_gap), CASE(write_to_the_last_page), CASE(write_to_the_first_page),
+      CASE(write_before_hand_in), CASE(null_after_free), CASE(size_after_free), CASE(size_inside),
+      CASE(size_of_foreign), CASE(is_poisoned), CASE(is_overlapped_at_no_set_time), CASE(is_shifted))

@@ -224,9 +224,149 @@ static void quiet_threads_stay_cheap(void) {
     EXPECT(resident_mib() < 50);
 }
 
+static size_t status_mib(const char *field) {
+    size_t kib = SIZE_MAX;
+    FILE *status = fopen("/proc/self/status", "r");
+    for (char line[256]; fgets(line, sizeof line, status);)
+        if (!strncmp(line, field, strlen(field))) kib = atol(line + strlen(field));
+    fclose(status);
+    EXPECT(kib != SIZE_MAX);
+    return kib / KIB;
+}
+
+static size_t page_faults(void) {
+    struct rusage usage;
+    EXPECT(!getrusage(RUSAGE_SELF, &usage));
+    return usage.ru_minflt;
+}
+
+// Prints a figure, for whoever has to learn why it is out of bounds.
+static size_t shown(size_t figure) { return dprintf(1, "%zu\n", figure), figure; }
+
+static void untouched_blocks_stay_out_of_memory(void) {
+    static const size_t sizes[] = {100000, 250000, 300000, 3 * MIB};
+    static void *blocks[1000];
+    for (size_t round = 0; round < 2 * COUNT(sizes); round++) {
+        for (size_t i = 0; i < COUNT(blocks); i++) EXPECT((blocks[i] = malloc(sizes[round / 2])));
+        for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
+    }
+    EXPECT(shown(peak_mib()) < 32);
+}
+
+static size_t fill_and_release(size_t size) {
+    size_t held;
+    release(hold(size, SIZE_MAX, &held));
+    return held / MIB;
+}
+
+// Each size gets nearly as much as it does in a child that has used no other.
+static void each_phase_gets_the_whole_limit(void) {
+    static const size_t sizes[] = {1000, MIB, 200, 20000, 300000, 3000};
+    size_t *alone = mmap(NULL, sizeof sizes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    limit(RLIMIT_AS, 200 * MIB), restart_once();
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        pid_t child = fork();
+        if (!child) alone[i] = fill_and_release(sizes[i]), _exit(0);
+        expect_success(child);
+    }
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        EXPECT(shown(alone[i]) > 90 && shown(fill_and_release(sizes[i])) > alone[i] * 4 / 5);
+}
+
+// Grows a block to `most` or until that is refused. Copying it at each step would fault it in anew.
+static size_t grow_without_copying(size_t most) {
+    size_t size = 0, step = 64 * KIB, before = page_faults();
+    char *block = NULL;
+    for (char *grown; size < most && (grown = realloc(block, size + step)); size += step)
+        memset((block = grown) + size, 1, step);
+    EXPECT(is_filled(block, size, 1) && shown(page_faults() - before) < 3 * size / getpagesize());
+    free(block);
+    return size;
+}
+
+static void growth_is_linear(void) { EXPECT(grow_without_copying(32 * MIB) == 32 * MIB); }
+
+static void growth_is_linear_after_a_refusal(void) {
+    limit(RLIMIT_AS, 200 * MIB), restart_once();
+    for (int round = 0; round < 3; round++) EXPECT(shown(grow_without_copying(SIZE_MAX) / MIB) > 80);
+}
+
+static void page_tables_go_back_as_sizes_drift(void) {
+    for (size_t size = 20000; size < 64 * MIB; size += size / 8) release(hold_all(size, 300 * size));
+    EXPECT(shown(status_mib("VmPTE:")) < 8);
+}
+
+static void huge_blocks_outnumber_mappings(void) {
+    int mode = 0;
+    fscanf(fopen("/proc/sys/vm/overcommit_memory", "r"), "%d", &mode);
+    if (mode == 2) return (void)puts("skipped: this machine does not overcommit");
+    for (int i = 0; i < 34000; i++) EXPECT(malloc(32 * MIB));
+    EXPECT(shown(mapping_count()) < 33000);
+}
+
+// Strict overcommit charges these mappings, and a core file holds them.
+static void one_block_of_each_size_maps_little(void) {
+    for (size_t size = 16; size < MIB; size += size / 8) free(memset(malloc(size), 1, size));
+    EXPECT(shown(status_mib("VmData:")) <= 25);
+}
+
+static void *work_with_every_size(void *unused) {
+    for (size_t size = 16; size < 100000; size += size / 2) {
+        void **chain = hold_all(size, 256 * KIB);
+        for (void **block = chain; block; block = *block) memset(block + 1, 1, size - sizeof *block);
+        release(chain);
+    }
+    return unused;
+}
+
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+static void *take_a_turn(void *unused) {
+    pthread_mutex_lock(&turn), work_with_every_size(NULL), pthread_mutex_unlock(&turn);
+    pthread_barrier_wait(&meeting), pthread_barrier_wait(&meeting);
+    return unused;
+}
+
+// All the threads are alive at once, and each has been busy. Beside its stack, one may hold little.
+static void threads_that_take_turns_share_memory(void) {
+    static pthread_t threads[100];
+    work_with_every_size(NULL), work_with_every_size(NULL);
+    size_t alone = shown(resident_mib());
+    pthread_barrier_init(&meeting, NULL, COUNT(threads) + 1);
+    for (size_t i = 0; i < COUNT(threads); i++) threads[i] = start_thread(take_a_turn, NULL);
+    pthread_barrier_wait(&meeting);
+    EXPECT(shown(resident_mib()) < alone + COUNT(threads) / 4);
+    pthread_barrier_wait(&meeting);
+    for (size_t i = 0; i < COUNT(threads); i++) pthread_join(threads[i], NULL);
+}
+
+static void *hold_until_the_meeting(void *unused) {
+    void **chain = hold_all(400, 2 * MIB);
+    pthread_barrier_wait(&meeting), pthread_barrier_wait(&meeting);
+    return release(chain);
+}
+
+static void memory_goes_back_when_threads_exit(void) {
+    static pthread_t threads[100];
+    pthread_barrier_init(&meeting, NULL, COUNT(threads) + 1);
+    for (size_t i = 0; i < COUNT(threads); i++) threads[i] = start_thread(hold_until_the_meeting, NULL);
+    pthread_barrier_wait(&meeting);
+    EXPECT(resident_mib() > 200);
+    pthread_barrier_wait(&meeting);
+    for (size_t i = 0; i < COUNT(threads); i++) pthread_join(threads[i], NULL);
+    EXPECT(shown(resident_mib()) < 50);
+    size_t before = resident_mib();
+    for (int i = 0; i < 1000; i++) run_thread(release, hold_all(400, 64 * KIB));
+    EXPECT(shown(resident_mib()) <= before + 2);
+}
+
 CASES(CASE(address_limit_from_the_start), CASE(address_limit_set_later), CASE(data_limit),
       CASE(small_program_in_64_mib), CASE(thread_starts_while_memory_is_out), CASE(absurd_sizes),
       CASE(sparse_calloc_stays_cheap), CASE(small_blocks_spare_mappings), CASE(large_blocks_spare_mappings),
       CASE(program_takes_nearly_every_mapping), CASE(locked_blocks_come_back_zeroed), CASE(everything_locked),
       CASE(core_dump_stays_small), CASE(memory_goes_back_from_any_thread), CASE(drifting_sizes_reuse_memory),
-      CASE(producer_and_consumer_stay_level), CASE(quiet_threads_stay_cheap))
+      CASE(producer_and_consumer_stay_level), CASE(quiet_threads_stay_cheap),
+      CASE(untouched_blocks_stay_out_of_memory), CASE(each_phase_gets_the_whole_limit), CASE(growth_is_linear),
+      CASE(growth_is_linear_after_a_refusal), CASE(page_tables_go_back_as_sizes_drift),
+      CASE(huge_blocks_outnumber_mappings), CASE(one_block_of_each_size_maps_little),
+      CASE(threads_that_take_turns_share_memory), CASE(memory_goes_back_when_threads_exit))

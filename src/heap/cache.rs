@@ -22,7 +22,7 @@ pub(crate) struct Cache {
     pub(super) freed: [Stack<Vacant>; CLASS_COUNT],
     /// The ready lists of the other partitions.
     pub(super) partitioned: Directory<Stack<Ready>>,
-    /// A freed slot that does not wait, on its way to its pool.
+    /// Slots on their way to or from a pool. Empty between calls.
     pub(super) passing: Stack<Vacant>,
     pub local: Local,
 }
@@ -94,7 +94,7 @@ impl Cache {
             &mut *home
         };
         cache.local.longest = longest;
-        cache.passing.grow_to(1, arena)?;
+        cache.passing.grow_to(longest.max(1), arena)?;
         Some(cache)
     }
 

@@ -129,18 +129,25 @@ impl SizeClass {
     /// The number of the slot at `address` in its bag.
     #[inline(always)]
     pub fn index_of(self, address: usize) -> usize {
-        let geometry = &GEOMETRY[self.index()];
-        (((address & geometry.bag_mask) + geometry.skew) * geometry.reciprocal) >> RECIPROCAL_BITS
+        self.locate(address).0
     }
 
-    /// Slot `index` of the bag that holds `address`.
+    /// The number of the slot at `address`, and how far into it that lies.
     #[inline(always)]
-    pub fn slot(self, address: usize, index: usize) -> Span {
+    pub fn locate(self, address: usize) -> (usize, usize) {
         let geometry = &GEOMETRY[self.index()];
-        let first = (address & !geometry.bag_mask).wrapping_sub(geometry.skew);
-        Span {
-            start: first.wrapping_add(index * geometry.size),
-            len: geometry.size,
+        let position = (address & geometry.bag_mask) + geometry.skew;
+        let index = (position * geometry.reciprocal) >> RECIPROCAL_BITS;
+        (index, position - index * geometry.size)
+    }
+
+    /// A function from the start of a bag and an index to that slot, for a loop to keep.
+    #[inline(always)]
+    pub fn slots(self) -> impl Fn(usize, usize) -> Span + Copy {
+        let Geometry { size, skew, .. } = GEOMETRY[self.index()];
+        move |bag: usize, index| Span {
+            start: (bag + index * size).wrapping_sub(skew),
+            len: size,
         }
     }
 }
@@ -167,6 +174,7 @@ pub(crate) struct Classes {
     largest_small: usize,
     /// The largest block of each class. It leaves room for every offset.
     capacities: [u32; CLASS_COUNT],
+    offsets: [u16; CLASS_COUNT],
 }
 
 impl Classes {
@@ -175,12 +183,17 @@ impl Classes {
             small: [SizeClass::EMPTY; _],
             largest_small: 0,
             capacities: [0; _],
+            offsets: [1; _],
         };
         for class in SizeClass::all().skip(1) {
             let (before, after) = margins(class.slot_size());
             let rest = class.slot_size() - before - round_down(after, ALIGN);
             let capacity = largest_footprint(rest, reserve).saturating_sub(after % ALIGN);
             classes.capacities[class.index()] = capacity as u32;
+            if capacity > 0 {
+                let room = class.slot_size() - before - capacity - after;
+                classes.offsets[class.index()] = (room / ALIGN + 1) as u16;
+            }
             // A step of the table must fit whole.
             let steps = (capacity + CANARY_LEN) / ALIGN;
             if !class.is_big() && steps * ALIGN > classes.largest_small + CANARY_LEN {
@@ -210,11 +223,7 @@ impl Classes {
     /// How many offsets a block of `class` has to choose from.
     #[inline]
     pub fn offsets(&self, class: SizeClass) -> usize {
-        let (before, after) = margins(class.slot_size());
-        match self.capacities[class.index()] as usize {
-            0 => 1,
-            capacity => (class.slot_size() - before - capacity - after) / ALIGN + 1,
-        }
+        self.offsets[class.index()].into()
     }
 }
 
@@ -255,7 +264,7 @@ mod tests {
         for class in SizeClass::all() {
             for address in (7 << 20..).take(class.bag_len()).step_by(5) {
                 let (index, bag) = (class.index_of(address), 7 << 20);
-                assert!(class.slot(bag, index).contains(address));
+                assert!(class.slots()(bag, index).contains(address));
                 assert!(index < class.slots_in_bag());
             }
         }

@@ -49,35 +49,11 @@ impl Heap {
         let mut shard = self.shards.lock(local, class);
         self.queue(&mut shard, local, freed);
         let pool = shard.pool(key, self)?;
-        self.with_checks(
-            class,
-            #[inline(always)]
-            |checks| {
-                let (first, offsets) = (margins(class.slot_size()).0, self.classes.offsets(class));
-                let is_fixed = self.seams.rules.fixed_offsets;
-                pool.draw(
-                    self,
-                    local,
-                    (count, supply),
-                    #[inline(always)]
-                    |slot, local| {
-                        let slot = slot.make_ready(class, checks, |span| match offsets {
-                            1 => first,
-                            _ if is_fixed => {
-                                first + checks.fixed_choice(span.start, offsets) * ALIGN
-                            }
-                            _ => first + local.random.below(offsets) * ALIGN,
-                        });
-                        if let Some(room) = ready.room() {
-                            room.put(slot);
-                        }
-                    },
-                );
-            },
-        );
+        pool.draw(self, local, &mut cache.passing, count, supply);
         let (is_cold, is_growing) = (pool.is_cold(), pool.is_growing());
         drop(shard);
 
+        self.prepare(local, class, &mut cache.passing, ready);
         let slots = ready.iter().map(|ready| ready.vacant().slot());
         if class.is_big() {
             slots.for_each(|slot| self.place_guards(slot.bag(), &mut local.random));
@@ -89,6 +65,37 @@ impl Heap {
         let has_any = !ready.is_empty();
         self.count_calls(cache, calls);
         has_any.then_some(())
+    }
+
+    /// Chooses the offsets of slots that have been drawn, and computes their canaries in one run.
+    #[inline(never)]
+    fn prepare(
+        &self,
+        local: &mut Local,
+        class: SizeClass,
+        drawn: &mut Stack<Vacant>,
+        ready: &mut Stack<Ready>,
+    ) {
+        let (first, offsets) = (margins(class.slot_size()).0, self.classes.offsets(class));
+        self.with_checks(
+            class,
+            #[inline(always)]
+            |checks| {
+                let (slots, kind) = (drawn.drain(), (class, checks));
+                if offsets == 1 {
+                    Ready::prepare(ready, slots, kind, |_| first);
+                } else if self.seams.rules.fixed_offsets {
+                    Ready::prepare(ready, slots, kind, |span| {
+                        first + checks.fixed_choice(span.start, offsets) * ALIGN
+                    });
+                } else {
+                    let mut choices = local.random.many_below(offsets, slots.len());
+                    Ready::prepare(ready, slots, kind, |_| {
+                        first + choices.next().unwrap_or(0) * ALIGN
+                    });
+                }
+            },
+        );
     }
 
     /// Adds a slot that has just been freed to its list, and hands in a list that is full.

@@ -44,39 +44,54 @@ impl Heap {
     }
 
     /// The caller has the slots, which are small and of `class`.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn verify_freed(&self, local: &mut Local, class: SizeClass, freed: &[Vacant]) {
-        self.with_checks(
+        let are_intact = self.with_checks(
             class,
             #[inline(always)]
             |checks| {
-                for slot in freed.iter().map(|slot| slot.slot_of(class)) {
-                    let mark = checks.mark_in(slot, slot.word().load());
+                for slot in freed.iter().map(Vacant::slots_of(class)) {
                     // SAFETY: a slot that is lent is accessible.
-                    if !unsafe { checks.vacancy_is_intact(slot, mark, Depth::Whole) } {
-                        self.inspect(local, slot, Depth::Whole);
+                    if !unsafe {
+                        checks.vacancy_is_intact(slot, checks.mark_now_in(slot), Depth::Whole)
+                    } {
+                        return false;
                     }
                 }
+                true
             },
         );
+        if !are_intact {
+            self.inspect_all(local, freed.iter());
+        }
     }
 
     /// The caller has the slot.
     #[inline(never)]
     pub(super) fn inspect_neighbours(&self, local: &mut Local, slot: Slot) {
-        self.with_checks(
+        let is_any_suspect = self.with_checks(
             slot.bag().key.class,
             #[inline(always)]
             |checks| {
-                for distance in [-2, -1, 1, 2] {
-                    if let Some(neighbour) = slot.beside(distance)
-                        && self.is_suspect(checks, neighbour, Depth::Glance)
-                    {
-                        self.inspect(local, neighbour, Depth::Glance);
-                    }
-                }
+                self.is_suspect_beside(checks, slot.beside(-2))
+                    || self.is_suspect_beside(checks, slot.beside(-1))
+                    || self.is_suspect_beside(checks, slot.beside(1))
+                    || self.is_suspect_beside(checks, slot.beside(2))
             },
         );
+        if is_any_suspect {
+            for neighbour in [-2, -1, 1, 2]
+                .into_iter()
+                .filter_map(|distance| slot.beside(distance))
+            {
+                self.inspect(local, neighbour, Depth::Glance);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn is_suspect_beside(&self, checks: Checks, neighbour: Option<Slot>) -> bool {
+        matches!(neighbour, Some(slot) if self.is_suspect(checks, slot, Depth::Glance))
     }
 
     /// Inspects what was freed last in one class, and then a little more of the whole heap.
@@ -195,8 +210,14 @@ impl Heap {
             class,
             #[inline(always)]
             |checks| {
-                let mut slots = rest.by_ref().map_while(|index| bag.slot(index));
-                slots.find(|&slot| self.is_suspect(checks, slot, depth))
+                let mut slot = bag.slot(first)?;
+                loop {
+                    rest.start = slot.index() + 1;
+                    if self.is_suspect(checks, slot, depth) {
+                        return Some(slot);
+                    }
+                    slot = slot.beside(1).filter(|next| next.index() < rest.end)?;
+                }
             },
         );
         place.slot = rest.start;

@@ -142,14 +142,16 @@ impl Pool {
         heap.release(&mut ledger, local, Urge::Surplus);
     }
 
-    /// Draws up to `count` slots, each from a full set of candidates, and passes them to `each`.
+    /// Moves up to `count` slots to `drawn`, which is empty and has room for them. Each is chosen from
+    /// a full set of candidates.
     #[inline(always)]
     pub fn draw(
         &mut self,
         heap: &Heap,
         local: &mut Local,
-        (count, supply): (usize, Supply),
-        mut each: impl FnMut(Vacant, &mut Local),
+        drawn: &mut Stack<Vacant>,
+        count: usize,
+        supply: Supply,
     ) {
         let comes_of_age = self.drawn < LITTLE_USE && self.drawn + count >= LITTLE_USE;
         if comes_of_age {
@@ -159,19 +161,16 @@ impl Pool {
         if self.spare() < count || self.candidates.len() < self.shape.candidates {
             self.borrow(heap, local, count, supply);
             if self.spare() == 0 || self.candidates.len() < self.shape.candidates {
-                if supply == Supply::Whatever
-                    && let Some(slot) = self.draw_any(local)
-                {
-                    each(slot, local);
+                if supply == Supply::Whatever {
+                    drawn.extend(self.draw_any(local).into_iter());
                 }
                 return;
             }
         }
         let (count, candidates) = (count.min(self.spare()), &mut *self.candidates);
-        for next in self.queue.take_front(count) {
-            let place = &mut candidates[local.random.below(candidates.len())];
-            each(core::mem::replace(place, next), local);
-        }
+        let places = local.random.many_below(candidates.len(), count);
+        let pairs = places.zip(self.queue.take_front(count));
+        drawn.extend(pairs.map(|(place, next)| core::mem::replace(&mut candidates[place], next)));
     }
 
     /// Draws from whatever is left.
@@ -190,12 +189,9 @@ impl Pool {
     fn borrow(&mut self, heap: &Heap, local: &mut Local, count: usize, supply: Supply) {
         let (wanted, key) = (self.shape.candidates, self.key);
         let _ = self.candidates.grow_to(wanted, heap.arena);
-        let mut waited = self.queue.len() - self.waiting;
-        self.candidates.fill_to(wanted, || {
-            waited = waited.checked_sub(1)?;
-            self.queue.pop_front()
-        });
         let room = wanted.min(self.candidates.capacity());
+        let waited = self.spare().min(room.saturating_sub(self.candidates.len()));
+        self.candidates.extend(self.queue.take_front(waited));
         let mut ledger = heap.ledger(key.class);
         while self.candidates.len() < room || self.spare() < count {
             let for_candidates = room.saturating_sub(self.candidates.len());
@@ -209,7 +205,7 @@ impl Pool {
             };
             self.borrowed += lot.len() * key.class.slot_size();
             self.cold_until = self.drawn + 4 * wanted;
-            self.candidates.fill_to(room, || lot.next());
+            self.candidates.extend(lot.by_ref().take(for_candidates));
             lot.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
         }
     }

@@ -35,7 +35,7 @@ impl Default for Rules {
         Self {
             fixed_offsets: false,
             most_candidates: [usize::MAX; 2],
-            longest_batch: 16,
+            longest_batch: 32,
             uneven_batches: false,
             spare_per_slot: 0,
         }

@@ -88,16 +88,16 @@ impl Heap {
             if cache.ready_list(key)?.is_empty() {
                 self.refill(cache, key, supply)?;
             }
-            let slot = cache.ready_list(key)?.pop()?.into_vacant();
-            let ready = slot.make_ready(key.class, checks, |span| {
+            let chance = cache.local.random.below(1 << 16);
+            let list = cache.ready_list(key)?;
+            let slot = [list.pop()?.into_vacant()].into_iter();
+            Ready::prepare(list, slot, (key.class, checks), |span| {
                 let first = round_up(span.start + before, align) - span.start;
                 match self.seams.rules.fixed_offsets {
                     true => first,
-                    false => first + cache.local.random.below((last - first) / align + 1) * align,
+                    false => first + ((chance * ((last - first) / align + 1)) >> 16) * align,
                 }
             });
-            let list = cache.ready_list(key)?;
-            list.room()?.put(ready);
             // SAFETY: the list is that of `key`, and the offset leaves room for the block.
             if let Some(block) = unsafe { Ready::hand_out(list, key, checks, request, &self.seams) }
             {

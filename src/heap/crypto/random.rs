@@ -40,10 +40,14 @@ impl Random {
             self.refill();
         }
         self.unused -= 1;
-        #[allow(unsafe_code)]
+        self.halves()[self.unused % (2 * WORDS)]
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn halves(&self) -> &[u16; 2 * WORDS] {
         // SAFETY: the words are twice as many halves, and any bits are a valid half.
-        let halves: &[u16; 2 * WORDS] = unsafe { &*(&raw const self.words).cast() };
-        halves[self.unused % halves.len()]
+        unsafe { &*(&raw const self.words).cast() }
     }
 
     #[inline(never)]
@@ -61,6 +65,19 @@ impl Random {
     /// A number below any `bound`.
     pub fn below_wide(&mut self, bound: usize) -> usize {
         ((u128::from(self.word()) * bound as u128) >> 64) as usize
+    }
+
+    /// As `below`, for a loop: `count` numbers, which is at most 128.
+    #[inline(always)]
+    pub fn many_below(&mut self, bound: usize, count: usize) -> impl Iterator<Item = usize> {
+        if self.unused < count {
+            self.refill();
+        }
+        let used = self.unused - count..self.unused;
+        self.unused = used.start;
+        self.halves()[used]
+            .iter()
+            .map(move |&half| (usize::from(half) * bound) >> 16)
     }
 
     /// A number from 1 up, whose mean is `mean`.

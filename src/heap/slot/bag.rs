@@ -56,6 +56,7 @@ pub(crate) struct Bag {
     pub key: PoolKey,
     id: BagId,
     pool: PoolId,
+    slot_count: u16,
     is_mapped: AtomicBool,
     /// Whether its guards are in place, or only drawn.
     pub is_guarded: AtomicBool,
@@ -86,10 +87,16 @@ impl Bag {
                 key,
                 id,
                 pool,
+                slot_count: key.class.slots_in_bag() as u16,
                 ..Self::default()
             });
             Some(&*home)
         }
+    }
+
+    #[inline(always)]
+    pub fn slot_count(&self) -> usize {
+        self.slot_count.into()
     }
 
     #[inline(always)]
@@ -126,7 +133,7 @@ impl Bag {
         Enrolment {
             bag: self.id,
             pool: self.pool,
-            slots: self.key.class.slots_in_bag() as u32,
+            slots: self.slot_count() as u32,
             bytes: self.span().len as u32,
         }
     }
@@ -170,21 +177,21 @@ impl Bag {
     pub fn words(&self) -> Span {
         Span {
             start: self as *const Self as usize + size_of::<Self>(),
-            len: self.key.class.slots_in_bag() * size_of::<WordCell>(),
+            len: self.slot_count() * size_of::<WordCell>(),
         }
     }
 
     #[inline(always)]
     pub fn slot(&'static self, index: usize) -> Option<Slot> {
         // SAFETY: the index is below the count.
-        (index < self.key.class.slots_in_bag()).then(|| unsafe { self.slot_unchecked(index) })
+        (index < self.slot_count()).then(|| unsafe { self.slot_unchecked(index) })
     }
 
     /// # Safety
     /// The bag has a slot `index`.
     #[inline(always)]
     pub(super) unsafe fn slot_unchecked(&'static self, index: usize) -> Slot {
-        let span = self.key.class.slot(self.start.load(Relaxed), index);
+        let span = self.key.class.slots()(self.start(), index);
         Slot {
             bag: self,
             index,
@@ -228,8 +235,9 @@ impl Slot {
     /// `bag` is of `class`.
     #[inline(always)]
     pub unsafe fn at(bag: &'static Bag, class: SizeClass, address: usize) -> Self {
-        let index = class.index_of(address);
-        let span = class.slot(address, index);
+        let (index, offset) = class.locate(address);
+        let (start, len) = (address.wrapping_sub(offset), class.slot_size());
+        let span = Span { start, len };
         Self { bag, index, span }
     }
 
@@ -260,7 +268,7 @@ impl Slot {
         let index = self.index.wrapping_add_signed(distance);
         let start = (self.span.start).wrapping_add_signed(distance * self.span.len as isize);
         let span = Span { start, ..self.span };
-        (index < self.bag.key.class.slots_in_bag()).then_some(Self {
+        (index < self.bag.slot_count()).then_some(Self {
             index,
             span,
             ..self

@@ -165,30 +165,35 @@ pub(crate) unsafe fn wipe(span: Span) {
     });
 }
 
-/// Sixteen zeroes and sixteen ones, of which any sixteen in a row make a mask.
-#[repr(align(32))]
-struct Masks([u8; 32]);
-
-static MASKS: Masks = Masks(*b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff");
-
 /// As `is_zero`, for a span that may be empty. Whether it is, is often a matter of chance, so this
 /// does not branch on it.
 #[inline(always)]
 pub(crate) unsafe fn is_zero_or_empty(span: Span) -> bool {
-    let start = select_unpredictable(span.len == 0, MASKS.0.as_ptr() as usize, span.start);
+    static ZEROES: u128 = 0;
+    let start = select_unpredictable(span.len == 0, &raw const ZEROES as usize, span.start);
     let len = span.len.max(16);
-    // SAFETY: the caller vouches for the span, and the masks start with sixteen zeroes.
+    // SAFETY: the caller vouches for the span.
     unsafe { is_zero(Span { start, len }) }
 }
 
-/// Whether the `count` bytes before `end` are zero. There are at most 16, and 16 are read.
+/// Whether the piece of 16 bytes that holds `last` is zero after it.
 #[inline(always)]
-pub(crate) unsafe fn ends_in_zeroes(end: usize, count: usize) -> bool {
-    let mask = MASKS.0.as_ptr() as usize + count;
-    // SAFETY: the caller vouches for the piece, and the mask lies within the masks.
+pub(crate) unsafe fn is_zero_after(last: usize) -> bool {
+    let (piece, position) = (last & !15, last % 16);
+    // SAFETY: the caller vouches for the piece.
     unsafe {
-        let mask = |half: usize| ((mask + half) as *const u64).read_unaligned();
-        (load_u64(end - 16) & mask(0)) | (load_u64(end - 8) & mask(8)) == 0
+        #[cfg(target_arch = "x86_64")]
+        {
+            let zero_bytes: u32;
+            asm!("pxor {0}, {0}", "pcmpeqb {0}, [{1}]", "pmovmskb {2:e}, {0}", out(xmm_reg) _,
+                in(reg) piece, lateout(reg) zero_bytes, options(nostack, readonly, preserves_flags));
+            (zero_bytes ^ 0xffff) >> position <= 1
+        }
+        #[cfg(target_arch = "aarch64")]
+        {
+            let bytes = u128::from(load_u64(piece)) | u128::from(load_u64(piece + 8)) << 64;
+            bytes >> (8 * position) <= 0xff
+        }
     }
 }
 
@@ -202,7 +207,7 @@ pub(crate) unsafe fn is_any_zero(span: Span) -> bool {
         if middle.start > span.end() {
             return zero(span.start, span.end());
         }
-        (middle.start == span.start || ends_in_zeroes(middle.start, middle.start - span.start))
+        (middle.start == span.start || is_zero_after(span.start - 1))
             && is_zero_or_empty(middle)
             && zero(middle.end(), span.end())
     }

@@ -163,19 +163,18 @@ impl<'a> Checks<'a> {
         if !self.canary {
             return true;
         }
-        let used = footprint(block.size);
-        let (used_to, before) = (block.start + used, block.start - slot.span.start);
+        let (used, before) = (footprint(block.size), block.start - slot.span.start);
         let rest = |start, len| Span { start, len };
         // SAFETY: every read is inside the slot, or of the byte before it.
         unsafe {
-            (load_u64(block.end()) ^ Self::canary_from(tag)) | u64::from(load_u8(block.start - 1))
-                == 0
+            load_u64(block.end()) == Self::canary_from(tag)
+                && load_u8(block.start - 1) == 0
                 && (!self.wipe
-                    || (bytes::ends_in_zeroes(used_to, used - block.size - CANARY_LEN)
+                    || (bytes::is_zero_after(block.end() + CANARY_LEN - 1)
                         && (used == slot.span.len
                             || (bytes::is_zero_or_empty(rest(slot.span.start, before))
                                 && bytes::is_zero_or_empty(rest(
-                                    used_to,
+                                    block.start + used,
                                     slot.span.len - used - before,
                                 ))))))
         }
@@ -268,6 +267,12 @@ impl<'a> Checks<'a> {
             State::Free => self.mark_of(block, || self.tag(block.start)),
             _ => None,
         }
+    }
+
+    /// As `mark_in`, but reads the slot's word only if it can have a mark.
+    #[inline(always)]
+    pub fn mark_now_in(self, slot: Slot) -> Option<Mark> {
+        (self.marking != Marking::None).then(|| self.mark_in(slot, slot.word().load()))?
     }
 
     /// Detects writes after free. Misses a write of zeroes that misses the mark, and without

@@ -68,14 +68,15 @@ impl Vacant {
         unsafe { self.bag().slot_unchecked(self.index()) }
     }
 
-    /// As `slot`, for a caller that knows the class.
+    /// As `slot`, for many slots that are all of `class`.
     #[inline(always)]
-    pub fn slot_of(&self, class: SizeClass) -> Slot {
-        let (bag, index) = (self.bag(), self.index());
-        // Any other class would give a span that is not the slot's.
-        debug_assert!(class == bag.key.class);
-        let span = class.slot(bag.start(), index);
-        Slot { bag, index, span }
+    pub fn slots_of(class: SizeClass) -> impl Fn(&Self) -> Slot + Copy {
+        let span_of = class.slots();
+        move |vacant| {
+            let (bag, index) = (vacant.bag(), vacant.index());
+            let span = span_of(bag.start(), index);
+            Slot { bag, index, span }
+        }
     }
 
     #[inline(always)]
@@ -85,38 +86,48 @@ impl Vacant {
             index: self.index() as u32,
         }
     }
-
-    /// Gets the slot ready for a block at the `offset` chosen for it, and starts to load it.
-    #[inline(always)]
-    pub fn make_ready(
-        self,
-        class: SizeClass,
-        checks: Checks,
-        offset: impl FnOnce(Span) -> usize,
-    ) -> Ready {
-        let slot = self.slot_of(class);
-        let address = slot.span.start + offset(slot.span);
-        prefetch(slot.word() as *const _ as usize);
-        prefetch(slot.span.start);
-        prefetch(slot.span.end() - 1);
-        Ready {
-            vacant: self,
-            start: slot.span.start,
-            address,
-            canary: checks.canary(address),
-        }
-    }
 }
 
 /// A slot that has been drawn, with the address and the canary of its next block.
 pub(crate) struct Ready {
     vacant: Vacant,
-    start: usize,
     address: usize,
     canary: u64,
+    offset: u32,
+    slot_size: u32,
 }
 
 impl Ready {
+    /// Gets slots of `class` ready, each for a block at the `offset` chosen for it, and starts to
+    /// load them.
+    #[inline(always)]
+    pub fn prepare(
+        list: &mut Stack<Self>,
+        slots: impl Iterator<Item = Vacant>,
+        (class, checks): (SizeClass, Checks),
+        mut offset: impl FnMut(Span) -> usize,
+    ) {
+        let slot_of = Vacant::slots_of(class);
+        list.extend(slots.map(
+            #[inline(always)]
+            |vacant| {
+                let slot = slot_of(&vacant);
+                let offset = offset(slot.span);
+                let address = slot.span.start + offset;
+                prefetch(slot.word() as *const _ as usize);
+                prefetch(slot.span.start);
+                prefetch(slot.span.end() - 1);
+                Self {
+                    vacant,
+                    address,
+                    canary: checks.canary(address),
+                    offset: offset as u32,
+                    slot_size: slot.span.len as u32,
+                }
+            },
+        ));
+    }
+
     pub fn into_vacant(self) -> Vacant {
         self.vacant
     }
@@ -140,7 +151,10 @@ impl Ready {
         witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
         let ready = list.last()?;
-        let (start, len) = (ready.start, key.class.slot_size());
+        let (start, len) = (
+            ready.address - ready.offset as usize,
+            ready.slot_size as usize,
+        );
         let slot = Slot {
             bag: ready.vacant.bag(),
             index: ready.vacant.index(),

@@ -57,18 +57,13 @@ impl<T> Stack<T> {
         self.room()
     }
 
-    /// Adds items until there are `len`, the stack is full, or `next` has no more.
+    /// Adds as many of `items` as there is room for. The others are not read.
     #[inline(always)]
-    pub fn fill_to(&mut self, len: usize, mut next: impl FnMut() -> Option<T>) {
-        let (items, mut filled) = (self.items, self.len());
-        let len = len.min(self.capacity());
-        while filled < len {
-            let Some(item) = next() else { break };
-            // SAFETY: the place is below the capacity.
-            unsafe { items.add(filled).write(item) };
-            filled += 1;
-        }
-        self.len = filled as u32;
+    pub fn extend(&mut self, items: impl Iterator<Item = T>) {
+        let (place, len) = (self.items, self.len());
+        // SAFETY: each place is below the capacity.
+        let write = |(index, item)| unsafe { place.add(index).write(item) };
+        self.len += (len..self.capacity()).zip(items).map(write).count() as u32;
     }
 
     #[inline(always)]

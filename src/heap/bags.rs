@@ -38,6 +38,7 @@ impl Heap {
     }
 
     /// Maps a former bag of `key` where it was, or else a new one.
+    #[inline(never)]
     fn map_bag(&self, ledger: &mut Ledger, key: PoolKey) -> Option<(&'static Bag, Span)> {
         let unmapped = &mut ledger.stock(key)?.unmapped;
         while let Some(&bag) = unmapped.last() {
@@ -58,6 +59,7 @@ impl Heap {
     }
 
     /// Draws the guards of a new bag, and leaves in `local.slots` those that may be lent.
+    #[inline(never)]
     fn choose_usable_slots(&self, bag: &'static Bag, local: &mut Local) {
         let (class, whole, page) = (bag.key.class, bag.span(), self.page);
         let (usable, random) = (&mut local.slots, &mut local.random);
@@ -94,7 +96,7 @@ impl Heap {
     }
 
     /// Comes before the first block of `bag`. The caller keeps it mapped.
-    #[inline]
+    #[inline(never)]
     pub(super) fn place_guards(&self, bag: &Bag, random: &mut Random) {
         if bag.is_guarded.load(Relaxed) || bag.is_guarded.swap(true, Relaxed) {
             return;

@@ -163,8 +163,16 @@ impl<'a> Ledger<'a> {
                 self.give_loans(local, count);
             }
             if count < MOST_IN_BULK {
-                return;
+                break;
             }
+        }
+        local.chores.surplus_books |= u32::from(self.has_surplus()) << self.number;
+    }
+
+    fn has_surplus(&mut self) -> bool {
+        match self.heap.seams.keeper {
+            None => self.accounts.book.has_surplus(),
+            Some(keeper) => keeper.has_surplus(self),
         }
     }
 

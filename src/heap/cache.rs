@@ -44,12 +44,16 @@ pub(crate) struct Local {
     pub(super) indices: [u16; MOST_IN_BULK],
 }
 
-/// How many calls remain before each chore.
 #[derive(Default)]
 pub(super) struct Chores {
+    /// How many slots remain before the next whose neighbours are inspected.
     pub neighbours: usize,
+    /// Calls since chores were last done, since the last patrol, and since the last tick.
+    pub calls: usize,
     pub patrol: usize,
     pub clock: usize,
+    /// A bit for each book that was seen to have more idle pages than are worth keeping.
+    pub surplus_books: u32,
     /// The class whose freed slots the patrol visits next.
     pub class: usize,
     /// The class of the last slot that was handed in alone. It is verified whole, however long.
@@ -156,6 +160,7 @@ impl Heap {
     /// Takes back the cache of a thread that is ending, and returns what was found in its lists.
     pub fn retire_cache(&self, cache: &'static mut Cache) -> Faults {
         self.empty_lists(cache);
+        self.do_chores(cache);
         let faults = mem::take(&mut cache.local.faults);
         if let Some(room) = self.shared.caches.lock().idle.make_room(self.arena) {
             room.put(cache);

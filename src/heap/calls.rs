@@ -6,8 +6,9 @@ use core::ptr::NonNull;
 
 use super::cache::{Cache, Local};
 use super::pool::Supply;
-use super::slot::{PoolKey, Word, WordCell};
+use super::slot::{PoolKey, Slot, Word, WordCell};
 use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request};
+use crate::sys::apart;
 
 /// No address space is this large, and sums of smaller sizes cannot overflow.
 const ABSURD: usize = 1 << 47;
@@ -111,6 +112,7 @@ impl Heap {
     ///
     /// # Safety
     /// If `address` is a live block and this succeeds, the caller gives it up.
+    #[inline(always)]
     pub unsafe fn resize(
         &self,
         cache: &mut Cache,
@@ -133,11 +135,23 @@ impl Heap {
             }
         };
         // SAFETY: the caller's promise.
+        unsafe { self.resize_slot(cache, slot, (address, claim), request, purpose) }
+    }
+
+    #[inline(never)]
+    unsafe fn resize_slot(
+        &self,
+        cache: &mut Cache,
+        slot: Slot,
+        (address, claim): (usize, Claim),
+        request: Request,
+        purpose: Purpose,
+    ) -> Option<NonNull<u8>> {
+        // SAFETY: the caller's promise.
         let live = unsafe { self.take_slot(&mut cache.local, slot, address, claim) }?;
-        let live = match live.resize(request.size, &self.seams) {
-            Ok(block) => return Some(block),
-            Err(live) => live,
-        };
+        if live.fits(request.size) {
+            return apart(|| live.resize(request.size, &self.seams).ok());
+        }
         let request = request.within(slot.bag().key.partition);
         let Some(moved) = self.allocate(cache, request, purpose.after(live.block(), request))
         else {
@@ -145,7 +159,7 @@ impl Heap {
             return None;
         };
         // SAFETY: the new block is another, of that size.
-        unsafe { live.copy_to(moved, request.size) };
+        apart(|| unsafe { live.copy_to(moved, request.size) });
         self.free_slot(cache, live);
         Some(moved)
     }

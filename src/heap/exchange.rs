@@ -43,7 +43,7 @@ impl Heap {
             count = 1 + local.random.below(count);
         }
         let freed = &mut cache.freed[class.index()];
-        let calls = freed.len() + count;
+        local.chores.calls += count;
         self.receive(local, freed);
 
         let mut shard = self.shards.lock(local, class);
@@ -62,9 +62,7 @@ impl Heap {
         }
         self.count_out(local, (ready.len() * class.slot_size()) as isize);
         self.visit_neighbours(local, ready.len(), |index| ready[index].vacant().slot());
-        let has_any = !ready.is_empty();
-        self.count_calls(cache, calls);
-        has_any.then_some(())
+        (!ready.is_empty()).then_some(())
     }
 
     /// Chooses the offsets of slots that have been drawn, and computes their canaries in one run.
@@ -103,9 +101,7 @@ impl Heap {
     pub(super) fn list_freed(&self, cache: &mut Cache, slot: Vacant) {
         let (class, local) = (slot.bag().key.class, &mut cache.local);
         let freed = &mut cache.freed[class.index()];
-        let mut calls = 0;
         if class.is_small() && freed.room().is_none() {
-            calls = freed.len();
             self.hand_in(local, freed);
             let _ = freed.grow_to(
                 Self::next_capacity(local, class, freed.capacity()),
@@ -118,9 +114,7 @@ impl Heap {
             room.put(slot);
             local.chores.last_alone = class;
             self.hand_in(local, &mut cache.passing);
-            calls += 1;
         }
-        self.count_calls(cache, calls);
     }
 
     /// Passes a list of freed slots, all of one class, to their pools.
@@ -148,6 +142,7 @@ impl Heap {
         if key.class.is_small() && (self.options.wipe == Wipe::All || key.partition != 0) {
             self.verify_freed(local, key.class, freed);
         }
+        local.chores.calls += freed.len();
         self.visit_neighbours(local, freed.len(), |index| freed[index].slot());
         self.count_out(local, -((freed.len() * key.class.slot_size()) as isize));
         if let Some(gate) = self.seams.gate {
@@ -242,21 +237,26 @@ impl Heap {
         }
     }
 
-    /// Does the other chores that so many calls have earned.
+    /// Does the other chores that calls have earned. It comes once a call is over, when the stack is
+    /// shallow.
     #[inline(always)]
-    pub(super) fn count_calls(&self, cache: &mut Cache, calls: usize) {
-        let interval = self.options.patrol_interval as usize;
-        if interval > 0 {
-            cache.local.chores.patrol += calls;
-            while cache.local.chores.patrol >= interval {
-                cache.local.chores.patrol -= interval;
-                self.patrol(cache);
-            }
-        }
-        cache.local.chores.clock += calls;
-        if cache.local.chores.clock >= CALLS_IN_A_TICK {
-            cache.local.chores.clock = 0;
+    pub fn do_chores(&self, cache: &mut Cache) {
+        let calls = core::mem::take(&mut cache.local.chores.calls);
+        let (chores, interval) = (
+            &mut cache.local.chores,
+            self.options.patrol_interval as usize,
+        );
+        (chores.patrol, chores.clock) = (chores.patrol + calls, chores.clock + calls);
+        if chores.clock >= CALLS_IN_A_TICK {
+            chores.clock = 0;
             self.tick(&mut cache.local);
+        }
+        if cache.local.chores.surplus_books != 0 {
+            self.release_surplus(&mut cache.local);
+        }
+        while interval > 0 && cache.local.chores.patrol >= interval {
+            cache.local.chores.patrol -= interval;
+            self.patrol(cache);
         }
     }
 }

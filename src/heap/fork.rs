@@ -1,6 +1,7 @@
 //! What `fork` needs of the heap: all its locks, and new random choices for the child.
 
 use super::crypto::Random;
+use super::pool::Pool;
 use super::{Cache, Heap};
 use crate::sys::RawLock;
 
@@ -38,5 +39,12 @@ impl Heap {
     pub fn redraw(&self, cache: &mut Cache) {
         cache.local.random.reseed(self.draw_seed());
         self.return_ready_slots(cache);
+        for shard in self.shards.all {
+            shard
+                .lock()
+                .pools
+                .iter_mut()
+                .for_each(Pool::set_slots_aside);
+        }
     }
 }

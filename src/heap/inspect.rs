@@ -37,9 +37,28 @@ impl Heap {
     pub(super) fn inspect(&self, local: &mut Local, slot: Slot, depth: Depth) {
         if self.is_suspect(self.checks(slot.bag().key.class), slot, depth) {
             let _inspector = self.shared.inspection.lock();
-            if let Some(fault) = self.inspect_slot(slot, depth) {
-                self.record(local, fault);
+            self.inspect_as_inspector(local, slot, depth);
+        }
+    }
+
+    /// Takes a look first, which needs far less stack than describing a fault.
+    #[inline(always)]
+    pub(super) fn inspect_as_inspector(&self, local: &mut Local, slot: Slot, depth: Depth) {
+        let (checks, word) = (self.checks(slot.bag().key.class), slot.word().load());
+        if self.is_checkable(checks, slot, word, depth) && slot.word().pin(word) {
+            // SAFETY: as in `inspect_slot`.
+            let is_intact = unsafe { checks.slot_is_intact(slot, word, depth) };
+            if slot.word().unpin(word, word) && !is_intact {
+                self.record_damage(local, slot, depth);
             }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn record_damage(&self, local: &mut Local, slot: Slot, depth: Depth) {
+        if let Some(fault) = self.inspect_slot(slot, depth) {
+            self.record(local, fault);
         }
     }
 
@@ -248,7 +267,7 @@ impl Heap {
 
     /// The caller is the inspector.
     #[inline(never)]
-    pub(super) fn inspect_slot(&self, slot: Slot, depth: Depth) -> Option<Fault> {
+    fn inspect_slot(&self, slot: Slot, depth: Depth) -> Option<Fault> {
         let (checks, word) = (self.checks(slot.bag().key.class), slot.word().load());
         if !self.is_checkable(checks, slot, word, depth) {
             return None;

@@ -1,9 +1,11 @@
 //! The vacant slots of one class and partition in one shard: candidates, and a queue behind them.
 
+use core::mem;
+
 use super::Heap;
 use super::cache::{Local, MOST_IN_BULK};
 use super::class::SizeClass;
-use super::ledger::{BagId, Urge};
+use super::ledger::BagId;
 use super::slot::{PoolKey, Vacant};
 use super::space::{Ring, Stack};
 use crate::settings::Quarantine;
@@ -43,6 +45,8 @@ pub(super) struct Pool {
     pub queue: Ring<Vacant>,
     /// How many at the back of the queue have yet to finish their wait.
     waiting: usize,
+    /// The slots that it had when the process was forked. They are only ever given back.
+    inherited: Option<(Stack<Vacant>, Ring<Vacant>)>,
     /// The bag that the ledger last lent from.
     claim: Option<BagId>,
     drawn: usize,
@@ -137,9 +141,7 @@ impl Pool {
         let (count, class) = (self.spare() - self.shape.bulk, self.key.class);
         self.borrowed = self.borrowed.saturating_sub(count * class.slot_size());
         (self.trimmed_at, self.shape) = (None, heap.shape(class, self.drawn >= LITTLE_USE));
-        let mut ledger = heap.ledger(class);
-        ledger.give(local, self.queue.take_front(count));
-        heap.release(&mut ledger, local, Urge::Surplus);
+        heap.ledger(class).give(local, self.queue.take_front(count));
     }
 
     /// Moves up to `count` slots to `drawn`, which is empty and has room for them. Each is chosen from
@@ -170,7 +172,7 @@ impl Pool {
         let (count, candidates) = (count.min(self.spare()), &mut *self.candidates);
         let places = local.random.many_below(candidates.len(), count);
         let pairs = places.zip(self.queue.take_front(count));
-        drawn.extend(pairs.map(|(place, next)| core::mem::replace(&mut candidates[place], next)));
+        drawn.extend(pairs.map(|(place, next)| mem::replace(&mut candidates[place], next)));
     }
 
     /// Draws from whatever is left.
@@ -217,13 +219,27 @@ impl Pool {
         before.is_some_and(|drawn| drawn != self.drawn)
     }
 
+    /// For a forked child. The slots lie scattered, and using one would copy its whole page.
+    pub fn set_slots_aside(&mut self) {
+        if self.inherited.is_none() {
+            self.inherited = Some((mem::take(&mut self.candidates), mem::take(&mut self.queue)));
+            (self.waiting, self.borrowed) = (0, 0);
+        }
+    }
+
     /// Returns every slot to the ledger.
     pub fn drain(&mut self, heap: &Heap, local: &mut Local) {
-        if self.candidates.len() + self.queue.len() > 0 {
-            let (mut ledger, queued) = (heap.ledger(self.key.class), self.queue.len());
-            ledger.give(local, self.candidates.drain());
-            ledger.give(local, self.queue.take_front(queued));
-            (self.waiting, self.borrowed, self.claim) = (0, 0, None);
+        let mut give = |candidates: &mut Stack<Vacant>, queue: &mut Ring<Vacant>| {
+            if candidates.len() + queue.len() > 0 {
+                let mut ledger = heap.ledger(self.key.class);
+                ledger.give(local, candidates.drain());
+                ledger.give(local, queue.take_front(usize::MAX));
+            }
+        };
+        give(&mut self.candidates, &mut self.queue);
+        if let Some((mut candidates, mut queue)) = self.inherited.take() {
+            give(&mut candidates, &mut queue);
         }
+        (self.waiting, self.borrowed, self.claim) = (0, 0, None);
     }
 }

@@ -74,7 +74,19 @@ impl Heap {
         true
     }
 
-    pub(super) fn release_everywhere(&self, local: &mut Local, urge: Urge) -> bool {
+    #[inline(never)]
+    pub(super) fn release_surplus(&self, local: &mut Local) {
+        let books = core::mem::take(&mut local.chores.surplus_books);
+        for number in (0..BOOKS).filter(|number| (books >> number) & 1 != 0) {
+            self.release(
+                &mut self.ledger(SizeClass::numbered(number)),
+                local,
+                Urge::Surplus,
+            );
+        }
+    }
+
+    fn release_everywhere(&self, local: &mut Local, urge: Urge) -> bool {
         let classes = SizeClass::all().take(BOOKS);
         classes.fold(false, |any, class| {
             any | self.release(&mut self.ledger(class), local, urge)
@@ -83,7 +95,7 @@ impl Heap {
 
     /// False if no page was released.
     #[inline(never)]
-    pub(super) fn release(&self, ledger: &mut Ledger, local: &mut Local, urge: Urge) -> bool {
+    fn release(&self, ledger: &mut Ledger, local: &mut Local, urge: Urge) -> bool {
         let (mut any, is_forbidden) = (false, self.shared.keeps_pages.load(Relaxed));
         while !(urge == Urge::Surplus && is_forbidden)
             && let Some(bag) = ledger.release(urge, &mut local.slots)
@@ -127,10 +139,8 @@ impl Heap {
             #[inline(always)]
             |checks| {
                 for slot in bag.slots_in(span) {
-                    if self.is_suspect(checks, slot, Depth::Released)
-                        && let Some(fault) = self.inspect_slot(slot, Depth::Released)
-                    {
-                        self.record(local, fault);
+                    if self.is_suspect(checks, slot, Depth::Released) {
+                        self.inspect_as_inspector(local, slot, Depth::Released);
                     }
                     let word = slot.word().load();
                     if word.state() == State::Free {

@@ -8,7 +8,6 @@ use crossbeam_utils::CachePadded;
 use super::Heap;
 use super::cache::Local;
 use super::class::{CLASS_COUNT, SizeClass};
-use super::ledger::Urge;
 use super::pool::Pool;
 use super::slot::{PoolKey, Vacant};
 use super::space::{Arena, Directory};
@@ -122,8 +121,6 @@ impl Heap {
                 .is_some()
         {
             shard.drain(self, local, |_| false);
-            drop(shard);
-            self.release_everywhere(local, Urge::Surplus);
         }
     }
 }

@@ -51,7 +51,7 @@ impl Heap {
         request: Request,
         supply: Supply,
     ) -> Option<NonNull<u8>> {
-        let (partition, checks) = (request.partition, self.checks(class));
+        let partition = request.partition;
         let key = PoolKey { class, partition };
         if partition != 0 && !self.shared.has_partitions.load(Relaxed) {
             self.shared.has_partitions.store(true, Relaxed);
@@ -61,55 +61,56 @@ impl Heap {
                 self.refill(cache, key, supply)?;
             }
             if request.align() > ALIGN {
-                return self.allocate_aligned(cache, key, request, supply);
+                self.realign(cache, key, request)?;
             }
-            let list = cache.ready_list(key)?;
-            // SAFETY: the list is that of `key`, and any block of the class fits at any offset.
-            match unsafe { Ready::hand_out(list, key, checks, request, &self.seams) } {
+            // SAFETY: a block of the class fits at any ordinary offset, and at one from `realign`.
+            match unsafe { self.hand_out_next(cache, key, request) } {
                 None => self.look_into_refusal(cache, key)?,
                 block => return block,
             }
         }
     }
 
-    /// Moves the next slot's address to where it suits the request.
+    /// # Safety
+    /// The block fits at the address of the next ready slot of `key`.
     #[inline(never)]
-    fn allocate_aligned(
+    unsafe fn hand_out_next(
         &self,
         cache: &mut Cache,
         key: PoolKey,
         request: Request,
-        supply: Supply,
     ) -> Option<NonNull<u8>> {
-        let (checks, align) = (self.checks(key.class), request.align());
-        let (before, after) = margins(key.class.slot_size());
-        let last = (key.class.slot_size() - after - self.padded(request)).min(MAX_OFFSET);
-        loop {
-            if cache.ready_list(key)?.is_empty() {
-                self.refill(cache, key, supply)?;
-            }
-            let chance = cache.local.random.below(1 << 16);
-            let list = cache.ready_list(key)?;
-            let slot = [list.pop()?.into_vacant()].into_iter();
-            Ready::prepare(list, slot, (key.class, checks), |span| {
-                let first = round_up(span.start + before, align) - span.start;
-                match self.seams.rules.fixed_offsets {
-                    true => first,
-                    false => first + ((chance * ((last - first) / align + 1)) >> 16) * align,
-                }
-            });
-            // SAFETY: the list is that of `key`, and the offset leaves room for the block.
-            if let Some(block) = unsafe { Ready::hand_out(list, key, checks, request, &self.seams) }
-            {
-                return Some(block);
-            }
-            // No other block may get this address, which it might not fit.
-            let slot = list.pop()?.into_vacant();
-            self.inspect(&mut cache.local, slot.slot(), Depth::Unused);
-            if slot.slot().word().load().is_vacant() {
-                self.list_freed(cache, slot);
-            }
+        // SAFETY: the list is that of `key`, and the caller's promise.
+        unsafe {
+            Ready::hand_out(
+                cache.ready_list(key)?,
+                key,
+                self.checks(key.class),
+                request,
+                &self.seams,
+            )
         }
+    }
+
+    /// Moves the next ready slot's address to where it suits `request`. Another block might not
+    /// fit there.
+    #[inline(never)]
+    fn realign(&self, cache: &mut Cache, key: PoolKey, request: Request) -> Option<()> {
+        let ((before, after), align) = (margins(key.class.slot_size()), request.align());
+        let last = (key.class.slot_size() - after - self.padded(request)).min(MAX_OFFSET);
+        let is_fixed = self.seams.rules.fixed_offsets;
+        let chance = if is_fixed {
+            0
+        } else {
+            cache.local.random.below(1 << 16)
+        };
+        let list = cache.ready_list(key)?;
+        let slot = [list.pop()?.into_vacant()].into_iter();
+        Ready::prepare(list, slot, (key.class, self.checks(key.class)), |span| {
+            let first = round_up(span.start + before, align) - span.start;
+            first + ((chance * ((last - first) / align + 1)) >> 16) * align
+        });
+        Some(())
     }
 
     /// The next ready slot could not be handed out. Waits for the inspector, or retires the slot.
@@ -132,7 +133,7 @@ impl Heap {
     ///
     /// # Safety
     /// If this succeeds, the program does not use the block meanwhile.
-    #[inline]
+    #[inline(never)]
     pub(super) unsafe fn take_slot(
         &self,
         local: &mut Local,
@@ -146,7 +147,7 @@ impl Heap {
         Some(unsafe { Live::take(self.checks(slot.bag().key.class), slot, word, damaged) })
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn free_slot(&self, cache: &mut Cache, live: Live) {
         let (class, block) = (live.slot().bag().key.class, live.block());
         if block.size >= MAPPED_BY_GLIBC - self.page {

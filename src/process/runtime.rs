@@ -11,8 +11,8 @@ use crate::modes::sites::{self, Classifier};
 use crate::modes::sweep::Sweeper;
 use crate::modes::{pkey, sample};
 use crate::settings::{Metadata, Options, Sites, Wipe};
-use crate::sys::RawLock;
 use crate::sys::pkey::{Key, Unlocked};
+use crate::sys::{RawLock, apart};
 
 /// Never changes once it is made.
 #[repr(C)]
@@ -132,7 +132,7 @@ impl Runtime {
             match self.server {
                 _ if !self.heap.has_fast_path() => None,
                 None => self.heap.try_allocate(cache, request, &()),
-                Some(server) => self.heap.try_allocate(cache, request, server),
+                Some(server) => apart(|| self.heap.try_allocate(cache, request, server)),
             }
         };
         quick.or_else(|| self.allocate_generally(cache, request))
@@ -141,7 +141,7 @@ impl Runtime {
     #[inline(never)]
     pub fn allocate_generally(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
-        self.with_sweeps(cache, |cache| self.heap.allocate(cache, request, purpose))
+        self.with_chores(cache, |cache| self.heap.allocate(cache, request, purpose))
     }
 
     /// # Safety
@@ -153,7 +153,7 @@ impl Runtime {
             let quick = match self.server {
                 _ if !self.heap.has_fast_path() => None,
                 None => self.heap.try_free(cache, address, claim, &()),
-                Some(server) => self.heap.try_free(cache, address, claim, server),
+                Some(server) => apart(|| self.heap.try_free(cache, address, claim, server)),
             };
             quick.unwrap_or_else(|| self.free_generally(cache, address, claim));
         }
@@ -163,15 +163,14 @@ impl Runtime {
     unsafe fn free_generally(&self, cache: &mut Cache, address: usize, claim: Claim) {
         // SAFETY: the caller's promise.
         unsafe { self.heap.free(cache, address, claim) };
-        self.sweeper
-            .inspect(|sweeper| sweeper.work(&self.heap, cache));
+        self.do_chores(cache);
     }
 
     /// `request` has the block's alignment, or less. On `None` the block is as it was.
     ///
     /// # Safety
     /// If `address` is a live block and this succeeds, the caller gives it up.
-    #[inline(never)]
+    #[inline(always)]
     pub unsafe fn resize(
         &self,
         cache: &mut Cache,
@@ -181,35 +180,36 @@ impl Runtime {
     ) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
         // SAFETY: the caller's promise.
-        self.with_sweeps(cache, |cache| unsafe {
+        self.with_chores(cache, |cache| unsafe {
             self.heap.resize(cache, (address, claim), request, purpose)
         })
     }
 
-    /// Follows `call` with a step of sweeping, or if it ran out of memory, with a whole sweep and
-    /// another try.
+    /// Makes a call of the general path. If that runs out of memory, a sweep may find some.
     #[inline(always)]
-    fn with_sweeps<T>(
+    fn with_chores<T>(
         &self,
         cache: &mut Cache,
         call: impl Fn(&mut Cache) -> Option<T>,
     ) -> Option<T> {
-        let mut has_swept = false;
-        loop {
-            match (call(cache), self.sweeper) {
-                (outcome, None) => return outcome,
-                (None, Some(sweeper)) if !has_swept && cache.local.faults.is_empty() => {
-                    has_swept = sweeper.sweep_all(&self.heap, cache);
-                    if !has_swept {
-                        return None;
-                    }
-                }
-                (outcome, Some(sweeper)) => {
-                    sweeper.work(&self.heap, cache);
-                    return outcome;
-                }
-            }
+        let mut outcome = call(cache);
+        if outcome.is_none()
+            && cache.local.faults.is_empty()
+            && self
+                .sweeper
+                .is_some_and(|sweeper| sweeper.sweep_all(&self.heap, cache))
+        {
+            outcome = call(cache);
         }
+        self.do_chores(cache);
+        outcome
+    }
+
+    #[inline(always)]
+    fn do_chores(&self, cache: &mut Cache) {
+        self.heap.do_chores(cache);
+        self.sweeper
+            .inspect(|sweeper| sweeper.work(&self.heap, cache));
     }
 
     /// All but resident and released bytes, and pools. Makes no system call.

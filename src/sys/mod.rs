@@ -91,3 +91,10 @@ pub(crate) fn prefetch(address: usize) {
         core::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
     }
 }
+
+/// Runs `work` in a frame of its own. A call must fit a coroutine's stack, and an inlined step would
+/// take its room during every other step too.
+#[inline(never)]
+pub(crate) fn apart<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}

@@ -110,7 +110,7 @@ impl Heap {
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        self.count_calls(cache, 1);
+        cache.local.chores.calls += 1;
         let run = self.take_recycled(request, purpose);
         let access = if run.is_some() {
             Access::None
@@ -199,7 +199,7 @@ impl Heap {
     ) {
         if let Some(held) = self.take_large(&mut cache.local, record, address, claim) {
             self.end_large(&mut cache.local, held);
-            self.count_calls(cache, 1);
+            cache.local.chores.calls += 1;
         }
     }
 

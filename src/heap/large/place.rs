@@ -104,6 +104,7 @@ impl Heap {
     }
 
     /// The block in the extent at `span`, and the pages to open for it.
+    #[inline(never)]
     fn place(&self, plan: Plan, span: Span) -> (Block, Span) {
         let (size, align, page) = (plan.request.size, plan.request.align(), self.page);
         let choose = |name: usize, bits: u64, choices: usize| match self.seams.rules.fixed_offsets {
@@ -146,6 +147,7 @@ impl Heap {
         Span::between(block.start, block.end() + canary).outer_pages(self.page)
     }
 
+    #[inline(never)]
     fn place_apart(&self, plan: Plan, len: usize, access: Access) -> Option<Held> {
         let mut held = self.spare_record()?;
         let mut regions = self.regions();
@@ -164,6 +166,7 @@ impl Heap {
         Some(held)
     }
 
+    #[inline(never)]
     fn carve(&self, local: &mut Local, plan: Plan, len: usize) -> Option<Held> {
         let mut held = self.spare_record()?;
         let carved = self.regions().carve(len);
@@ -187,6 +190,7 @@ impl Heap {
     }
 
     /// Opens an extent that has served the partition before.
+    #[inline(never)]
     fn reopen(
         &self,
         local: &mut Local,

@@ -47,7 +47,7 @@ pub(crate) enum Urge {
     Surplus,
     /// All that may have an idle page.
     Pages,
-    /// All that have nothing lent.
+    /// All that have nothing lent. Space is short, so crowded bags lend again too.
     Space,
 }
 
@@ -64,6 +64,8 @@ enum Shelf {
     Cold,
     /// The same, and none is lent.
     Bare,
+    /// In use, and too few have come back to be worth a page each among a pool's candidates.
+    Crowded,
     Exhausted,
     #[default]
     Dismissed,
@@ -108,7 +110,7 @@ impl Linked for Record {
 pub(crate) struct Book {
     arena: &'static Arena,
     /// The bags of all pools by shelf, oldest first.
-    all: [List<1>; LENDING_SHELVES],
+    all: [List<1>; LENDING_SHELVES + 1],
     idle_bytes: usize,
     allowance: Allowance<{ 16 << 20 }>,
     records: Table<Record>,
@@ -222,6 +224,9 @@ impl Book {
     /// Names a bag and its `lent` slots. The caller releases the pages that those do not touch,
     /// before it takes from this book again.
     pub fn release(&mut self, urge: Urge, lent: &mut SlotSet) -> Option<BagId> {
+        while let (Urge::Space, Some(bag)) = (urge, self.all[Shelf::Crowded as usize].first) {
+            self.shelve(bag, Shelf::Warm)?;
+        }
         let shelves: &[Shelf] = match urge {
             Urge::Surplus if !self.has_surplus() => &[],
             Urge::Surplus => &[Shelf::Empty, Shelf::Sparse],
@@ -274,11 +279,15 @@ impl Book {
         let lists = self.by_pool.get_mut(record.pool as usize)?;
         if let Some(list) = lists.get_mut(from as usize) {
             list.remove(&mut self.records, bag);
-            self.all[from as usize].remove(&mut self.records, bag);
+        }
+        if let Some(list) = self.all.get_mut(from as usize) {
+            list.remove(&mut self.records, bag);
         }
         if let Some(list) = lists.get_mut(to as usize) {
             list.push(&mut self.records, bag);
-            self.all[to as usize].push(&mut self.records, bag);
+        }
+        if let Some(list) = self.all.get_mut(to as usize) {
+            list.push(&mut self.records, bag);
         }
         self.idle_bytes += if to.is_idle() { bytes } else { 0 };
         self.idle_bytes -= if from.is_idle() { bytes } else { 0 };
@@ -291,6 +300,7 @@ impl Record {
         match self.lent {
             0 => Shelf::Empty,
             lent if lent <= self.sparse_at => Shelf::Sparse,
+            lent if self.available < lent / 16 => Shelf::Crowded,
             _ => Shelf::Warm,
         }
     }

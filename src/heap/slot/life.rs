@@ -284,14 +284,22 @@ impl<'a> Live<'a> {
         self.slot.word().publish(self.word);
     }
 
-    /// Resizes the block where it is, if it fits there and would use enough of its slot.
+    /// Whether a block of `size` can lie where this one does, and would use enough of its slot.
+    #[inline(always)]
+    pub fn fits(&self, size: usize) -> bool {
+        let (word, len) = (self.word, self.slot.span.len);
+        (1..=MAX_SMALL).contains(&size)
+            && word.offset() + size + margins(len).1 <= len
+            && 2 * (size + 2 * ALIGN) >= len
+            && word.size() > 0
+            && !self.is_damaged()
+    }
+
+    /// Resizes the block where it is, if it `fits`.
     #[inline(always)]
     pub fn resize(self, size: usize, witness: &impl Witness) -> Result<NonNull<u8>, Self> {
         let (slot, word, old) = (self.slot, self.word, self.block());
-        let fits = (1..=MAX_SMALL).contains(&size)
-            && word.offset() + size + margins(slot.span.len).1 <= slot.span.len
-            && 2 * (size + 2 * ALIGN) >= slot.span.len;
-        if !fits || old.size == 0 || self.is_damaged() {
+        if !self.fits(size) {
             return Err(self);
         }
         let resized = Word::new(State::Live(Family::Malloc), word.offset(), size);

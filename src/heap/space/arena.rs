@@ -202,6 +202,7 @@ impl Chunks {
         NonNull::new(carved.start as *mut u8)
     }
 
+    #[inline(never)]
     fn grow(&mut self, len: usize) -> Option<()> {
         let with_guards = (self.window).map(
             (len + 2 * GRANULE, GRANULE),

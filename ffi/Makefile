@@ -31,18 +31,19 @@ products = $(addprefix $(OUT)/,$(soname) libguarder.a libguarder-checked.so guar
 
 all: $(products)
 
-# The archive becomes one object with the shared library's exports as its only global symbols.
+# The archive becomes one object with no global symbols but the shared library's exports.
 # Otherwise Rust's runtime would clash with a program's, and its `fmod` and kin would hide libm's.
 $(OUT)/$(soname) $(OUT)/libguarder.a &: $(sources)
 	$(shared) $(cargo_rustc) -p guarder-ffi -- -C link-arg=-Wl,-soname,$(soname)
 	cp $(built)/libguarder.so $(OUT)/$(soname)
+	$(shared) $(cargo_rustc) -p guarder-archive
 	$(NM) -D --defined-only $(OUT)/$(soname) | cut -d' ' -f3 > $(OUT)/exports
 	$(LD) -r --force-group-allocation -u malloc -o $(OUT)/guarder.o $(built)/libguarder.a
 	$(OBJCOPY) --keep-global-symbols=$(OUT)/exports --strip-debug -R .llvmbc -R .llvmcmd $(OUT)/guarder.o
 	$(AR) rcsD $(OUT)/libguarder.a $(OUT)/guarder.o
 
 $(OUT)/libguarder-checked.so: $(sources)
-	$(shared) $(cargo_rustc) -p guarder-ffi --features checked-copies --crate-type cdylib -- \
+	$(shared) $(cargo_rustc) -p guarder-ffi --features checked-copies -- \
 		-C link-arg=-Wl,-soname,$(@F)
 	cp $(built)/libguarder.so $@
 

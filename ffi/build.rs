@@ -18,6 +18,8 @@ fn target_has(key: &str, value: &str) -> bool {
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    // The package in `archive/` builds the same source without this.
+    println!("cargo::rustc-cfg=shared_library");
     // Blocks outlive a `dlclose`.
     link_with("-z,nodelete");
     // The bounds of the entry points' section are no part of the interface.
@@ -29,6 +31,8 @@ fn main() {
     if target_has("ARCH", "x86_64") {
         link_with("-z,shstk");
     }
+    // See `src/unhooked.rs`.
+    wrap(&["memcpy", "memmove", "memset", "bcmp", "strlen"]);
     if target_has("ENV", "musl") {
         // There, only `std` names the C library. The rest is about glibc.
         return link_with("-lc");
@@ -36,8 +40,6 @@ fn main() {
     // See `src/threads.rs`.
     wrap(&["pthread_key_create", "pthread_key_delete"]);
     wrap(&["pthread_setspecific", "pthread_getcpuclockid"]);
-    // See `src/unhooked.rs`. With checked copies, the library is itself the hook.
-    if !cfg!(feature = "checked-copies") {
-        wrap(&["memcpy", "memmove", "memset", "bcmp", "strlen", "getauxval"]);
-    }
+    // See `src/unhooked.rs`.
+    wrap(&["getauxval"]);
 }

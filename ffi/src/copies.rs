@@ -1,19 +1,111 @@
-//! `memcpy`, `memmove` and `memset` that stay within heap blocks: the `checked-copies` feature.
+//! `memcpy`, `memmove` and `memset` that stay within heap blocks.
 //!
-//! Each checks its ranges against the sizes that the program asked for, then calls libc's.
-//! The allocator's own copies come here too. They pass, since it touches only blocks that are live
-//! and slots that it has made `Busy`.
+//! Each checks its ranges, then goes on to the definition that would have won without ours: libc's,
+//! or a hook in a later library. The allocator's own copies do not come here.
 
-use core::ffi::{c_int, c_void};
-use core::mem;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::Relaxed;
+use guarder_trampolines::{Function, Target, aim, fill_bytes, move_bytes};
 
-use crate::malloc::system;
+use crate::raw::exports::{self, Exports};
 use crate::raw::{self, Access};
+use crate::unhooked;
 
-type Move = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
-type Fill = unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8;
+/// Whether to check whatever the options say, and to report a read of even one byte too many.
+const EXACT: bool = cfg!(feature = "checked-copies");
+
+/// The index of each function is that in this list. From `FORTIFIED` on, they repeat with `room`.
+const NAMES: &[u8] = b"memcpy memmove memset __memcpy_chk __memmove_chk __memset_chk";
+const MEMCPY: usize = 0;
+const MEMMOVE: usize = 1;
+const MEMSET: usize = 2;
+const FORTIFIED: usize = 3;
+
+static NEXT: [Target; 6] = [const { Target::new() }; 6];
+
+/// Aims the exported functions at the checks, or straight past them.
+pub(crate) fn start() {
+    let Some(libc) = exports::up_to_libc().find(|module| module.is_libc) else {
+        return;
+    };
+    unhooked::copy_with(&libc);
+    let is_on = raw::checks_copies().is_some_and(|asked| asked || EXACT);
+    let checks: [Function; 6] = [
+        checked::<0>,
+        checked::<1>,
+        checked::<2>,
+        checked::<3>,
+        checked::<4>,
+        checked::<5>,
+    ];
+    let mut targets = checks.map(|check| check as usize);
+    for (index, name) in NAMES.split(|&byte| byte == b' ').enumerate() {
+        let next = find_next(index, name, &libc);
+        // musl has no fortified forms, so there ours always check the room.
+        let plain = || NEXT[index % FORTIFIED].get().map(|plain| plain as usize);
+        // SAFETY: it has that name, or does the same once the room is checked.
+        unsafe { NEXT[index].set(next.or_else(plain)) };
+        if !is_on && let Some(next) = next {
+            targets[index] = next;
+        }
+    }
+    // SAFETY: each is the function of that name, or its check.
+    unsafe { aim(&targets) };
+}
+
+fn find_next(index: usize, name: &[u8], libc: &Exports) -> Option<usize> {
+    let later = exports::up_to_libc().skip_while(|module| !module.is_own);
+    let mut hooks = later.skip(1).filter(|module| !module.is_libc);
+    // glibc has two versions of `memcpy`, and old programs count on theirs being `memmove`.
+    let libcs_name = if index == MEMCPY { b"memmove" } else { name };
+    (hooks.find_map(|module| module.address(name))).or_else(|| libc.address(libcs_name))
+}
+
+unsafe extern "C" fn checked<const INDEX: usize>(
+    to: *mut u8,
+    second: usize,
+    len: usize,
+    room: usize,
+) -> *mut u8 {
+    let fits = match INDEX % FORTIFIED {
+        MEMCPY | MEMMOVE => raw::surely_fit([to, second as _], len),
+        _ => raw::surely_fit([to], len),
+    };
+    // SAFETY: the caller answers for the ranges.
+    unsafe {
+        match NEXT[INDEX].get() {
+            Some(next) if fits && (INDEX < FORTIFIED || len <= room) => next(to, second, len, room),
+            _ => check_closely(to, second, len, room, INDEX),
+        }
+    }
+}
+
+/// Under `on_error=log`, this does the part of the job that stays within the blocks.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn check_closely(
+    to: *mut u8,
+    second: usize,
+    len: usize,
+    room: usize,
+    index: usize,
+) -> *mut u8 {
+    let check = |pointer, len, access| match EXACT {
+        true => raw::check_access(pointer, len, access),
+        false => raw::check_copy(pointer, len, access),
+    };
+    // glibc's message about the room names neither block nor caller, so ours goes first.
+    let writable = check(to, len, Access::Write);
+    if index >= FORTIFIED && len > room {
+        __chk_fail();
+    }
+    // SAFETY: the caller answers for the ranges, and these are no longer.
+    unsafe {
+        if index % FORTIFIED == MEMSET {
+            return NEXT[index].or(fill_bytes)(to, second, writable, room);
+        }
+        let readable = check(second as _, writable, Access::Read);
+        NEXT[index].or(move_bytes)(to, second, readable, room)
+    }
+}
 
 #[cfg(not(target_env = "musl"))]
 unsafe extern "C" {
@@ -22,127 +114,5 @@ unsafe extern "C" {
 
 #[cfg(target_env = "musl")]
 fn __chk_fail() -> ! {
-    system::refuse(c"guarder: buffer overflow detected\n")
-}
-
-/// Exports a function, and the form that `_FORTIFY_SOURCE` calls where the compiler knows how much
-/// room the destination has.
-macro_rules! export {
-    ($name:ident, $fortified:ident, $second:ty => $body:ident) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(to: *mut u8, second: $second, len: usize) -> *mut u8 {
-            // SAFETY: the caller answers for the ranges.
-            unsafe { $body(to, second, len) }
-        }
-
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $fortified(
-            to: *mut u8,
-            second: $second,
-            len: usize,
-            room: usize,
-        ) -> *mut u8 {
-            if len > room {
-                exceeds_known_room(to, len);
-            }
-            // SAFETY: the caller answers for the ranges.
-            unsafe { $body(to, second, len) }
-        }
-    };
-}
-
-export!(memcpy, __memcpy_chk, *const u8 => copy);
-export!(memmove, __memmove_chk, *const u8 => copy);
-export!(memset, __memset_chk, c_int => fill);
-
-/// glibc's message names neither block nor caller, so ours goes first.
-#[cold]
-fn exceeds_known_room(to: *mut u8, len: usize) -> ! {
-    raw::check_access(to, len, Access::Write);
-    __chk_fail()
-}
-
-#[inline(always)]
-unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> *mut u8 {
-    let next = match raw::surely_fit([to, from], len) {
-        true => libcs_move(),
-        false => check_and_copy,
-    };
-    // SAFETY: the caller answers for the ranges.
-    unsafe { next(to, from, len) }
-}
-
-#[inline(always)]
-unsafe fn fill(to: *mut u8, byte: c_int, len: usize) -> *mut u8 {
-    let next = if raw::surely_fit([to], len) {
-        libcs_fill()
-    } else {
-        check_and_fill
-    };
-    // SAFETY: the caller answers for the range.
-    unsafe { next(to, byte, len) }
-}
-
-// Under `on_error=log`, these two do the part of the job that stays within the blocks.
-
-#[cold]
-unsafe extern "C" fn check_and_copy(to: *mut u8, from: *const u8, len: usize) -> *mut u8 {
-    let len = raw::check_access(to, len, Access::Write);
-    // SAFETY: the caller answers for the ranges, and these are no longer.
-    unsafe { libcs_move()(to, from, raw::check_access(from, len, Access::Read)) }
-}
-
-#[cold]
-unsafe extern "C" fn check_and_fill(to: *mut u8, byte: c_int, len: usize) -> *mut u8 {
-    // SAFETY: the caller answers for the range, and this one is no longer.
-    unsafe { libcs_fill()(to, byte, raw::check_access(to, len, Access::Write)) }
-}
-
-#[inline(always)]
-fn libcs_move() -> Move {
-    // SAFETY: `MOVE` always holds a `Move`.
-    unsafe { mem::transmute::<*mut c_void, Move>(MOVE.load(Relaxed)) }
-}
-
-#[inline(always)]
-fn libcs_fill() -> Fill {
-    // SAFETY: `FILL` always holds a `Fill`.
-    unsafe { mem::transmute::<*mut c_void, Fill>(FILL.load(Relaxed)) }
-}
-
-static MOVE: AtomicPtr<c_void> = AtomicPtr::new(move_bytes as Move as _);
-static FILL: AtomicPtr<c_void> = AtomicPtr::new(fill_bytes as Fill as _);
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_START: extern "C" fn() = find_libcs;
-
-/// The search may itself copy, so it runs as a constructor and not inside the first copy.
-extern "C" fn find_libcs() {
-    for (name, pointer) in [("memmove", &MOVE), ("memset", &FILL)] {
-        if let Some(next) = system::next(name.as_bytes()) {
-            pointer.store(next as *mut c_void, Relaxed);
-        }
-    }
-}
-
-// These two serve the constructors that run before ours. They are volatile so that the compiler
-// cannot turn them back into calls of what they stand in for.
-
-unsafe extern "C" fn move_bytes(to: *mut u8, from: *const u8, len: usize) -> *mut u8 {
-    for step in 0..len {
-        let forwards = to.cast_const() < from;
-        let index = if forwards { step } else { len - 1 - step };
-        // SAFETY: the caller answers for both ranges.
-        unsafe { to.add(index).write_volatile(from.add(index).read()) };
-    }
-    to
-}
-
-unsafe extern "C" fn fill_bytes(to: *mut u8, byte: c_int, len: usize) -> *mut u8 {
-    for index in 0..len {
-        // SAFETY: the caller answers for the range.
-        unsafe { to.add(index).write_volatile(byte as u8) };
-    }
-    to
+    crate::malloc::system::refuse(c"guarder: buffer overflow detected\n")
 }

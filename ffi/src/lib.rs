@@ -5,7 +5,7 @@
 
 use guarder::raw;
 
-#[cfg(feature = "checked-copies")]
+#[cfg(shared_library)]
 mod copies;
 mod extensions;
 #[path = "../../src/malloc/mod.rs"]
@@ -17,5 +17,5 @@ mod reports;
 mod start;
 #[cfg(target_env = "gnu")]
 mod threads;
-#[cfg(all(target_env = "gnu", not(feature = "checked-copies")))]
+#[cfg(shared_library)]
 mod unhooked;

@@ -7,5 +7,7 @@ static AT_START: extern "C" fn() = read_settings;
 /// A program's first allocation may come after it has done real work, changed its root or
 /// forbidden itself to open files.
 extern "C" fn read_settings() {
+    #[cfg(shared_library)]
+    crate::copies::start();
     crate::raw::read_settings();
 }

@@ -4,13 +4,22 @@
 //! calls here instead, most of which the compiler makes unasked.
 
 use core::arch::global_asm;
-use core::ffi::{c_int, c_ulong};
-use core::hint::black_box;
+use core::ffi::c_int;
 
-unsafe extern "C" {
-    fn __memmove_chk(to: *mut u8, from: *const u8, len: usize, room: usize) -> *mut u8;
-    fn __memset_chk(to: *mut u8, byte: c_int, len: usize, room: usize) -> *mut u8;
-    safe fn __getauxval(kind: c_ulong) -> c_ulong;
+use guarder_trampolines::{Target, fill_bytes, move_bytes};
+
+use crate::raw::exports::Exports;
+
+static MOVE: Target = Target::new();
+static FILL: Target = Target::new();
+
+/// Until this is called, copies go byte by byte.
+pub(crate) fn copy_with(libc: &Exports) {
+    // SAFETY: these are the functions that `copy` and `fill` stand for.
+    unsafe {
+        MOVE.set(libc.address(b"memmove"));
+        FILL.set(libc.address(b"memset"));
+    }
 }
 
 /// In assembly, since Rust would export the names.
@@ -46,20 +55,19 @@ redirect! {
     "memset" => fill,
     "bcmp" => differ,
     "strlen" => length,
-    "getauxval" => auxiliary_value,
 }
 
-// `black_box` and volatile reads keep the compiler from turning each back into what it replaces.
-
-unsafe extern "C" fn copy(to: *mut u8, from: *const u8, len: usize) -> *mut u8 {
+unsafe extern "C" fn copy(to: *mut u8, from: usize, len: usize, unused: usize) -> *mut u8 {
     // SAFETY: the caller's contract is that of `memmove`.
-    unsafe { __memmove_chk(to, from, len, black_box(len)) }
+    unsafe { MOVE.or(move_bytes)(to, from, len, unused) }
 }
 
-unsafe extern "C" fn fill(to: *mut u8, byte: c_int, len: usize) -> *mut u8 {
+unsafe extern "C" fn fill(to: *mut u8, byte: usize, len: usize, unused: usize) -> *mut u8 {
     // SAFETY: the caller's contract is that of `memset`.
-    unsafe { __memset_chk(to, byte, len, black_box(len)) }
+    unsafe { FILL.or(fill_bytes)(to, byte, len, unused) }
 }
+
+// Volatile reads keep the compiler from turning these back into what they replace.
 
 unsafe extern "C" fn differ(one: *const u8, other: *const u8, len: usize) -> c_int {
     // SAFETY: both have `len` bytes.
@@ -74,6 +82,15 @@ unsafe extern "C" fn length(text: *const u8) -> usize {
         .count()
 }
 
-extern "C" fn auxiliary_value(kind: c_ulong) -> c_ulong {
+#[cfg(target_env = "gnu")]
+extern "C" fn auxiliary_value(kind: libc::c_ulong) -> libc::c_ulong {
+    unsafe extern "C" {
+        safe fn __getauxval(kind: libc::c_ulong) -> libc::c_ulong;
+    }
     __getauxval(kind)
+}
+
+#[cfg(target_env = "gnu")]
+redirect! {
+    "getauxval" => auxiliary_value,
 }

@@ -37,13 +37,11 @@ pub fn object_size(pointer: *const u8) -> Option<usize> {
 }
 
 /// The fast path of the two checks below, for `len` bytes at each pointer. False is no verdict.
-/// Unless `always`, it is true where `check_copies` is off.
 #[inline(always)]
-pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize, always: bool) -> bool {
+pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize) -> bool {
     start::started().is_none_or(|runtime| {
         let fits = |pointer: *const u8| runtime.heap.surely_fits(pointer as usize, len);
-        !(always || runtime.heap.options.check_copies)
-            || (runtime.pkey == Key::NONE && pointers.into_iter().all(fits))
+        runtime.pkey == Key::NONE && pointers.into_iter().all(fits)
     })
 }
 
@@ -51,8 +49,8 @@ pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize, always: 
 #[inline(never)]
 pub fn check_copy(pointer: *const u8, len: usize, access: Access) -> usize {
     let is_harmless = start::started().is_none_or(|runtime| {
-        let (_unlocked, start) = (runtime.unlock(), pointer as usize);
-        !runtime.heap.options.check_copies || runtime.heap.is_harmless(Span { start, len }, access)
+        let (_unlocked, heap, start) = (runtime.unlock(), &runtime.heap, pointer as usize);
+        heap.surely_fits(start, len) || heap.is_harmless(Span { start, len }, access)
     });
     if is_harmless {
         len

@@ -15,7 +15,7 @@ use crate::heap::Cache;
 pub use crate::heap::slot::Family;
 pub use crate::heap::{Access, Claim, Request, Totals};
 pub use crate::modes::sites::Caller;
-use crate::settings::Options;
+use crate::settings::{Allocator, Options};
 pub use crate::sys::exports;
 
 /// What a heap that C code starts is built on.
@@ -25,6 +25,13 @@ static BASE: Options = Options::new();
 /// the options ends the process.
 pub fn read_settings() {
     _ = start::settle(&BASE);
+}
+
+/// Whether the options ask for checked copies, or `None` if the program is to use the system's
+/// allocator. This does not make the heap.
+pub fn checks_copies() -> Option<bool> {
+    let options = start::settle(&BASE);
+    (options.allocator != Allocator::System).then_some(options.check_copies)
 }
 
 /// Whether the program is to use the system's allocator.

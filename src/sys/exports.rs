@@ -48,7 +48,8 @@ pub fn find(name: &[u8]) -> Option<usize> {
 pub struct Exports {
     /// Whether the module is that of this code.
     pub is_own: bool,
-    pub(crate) is_libc: bool,
+    /// Whether it is the C library.
+    pub is_libc: bool,
     bias: usize,
     index: Index,
     symbols: *mut Elf64_Sym,

@@ -45,7 +45,7 @@ fn cargo_in(package: &Path, folder: &Path, arguments: &[&str]) -> PathBuf {
     folder.join(target().unwrap_or_default()).join("release")
 }
 
-/// The path of an up-to-date `libguarder.so`. `libguarder.a` lies beside it.
+/// The path of an up-to-date `libguarder.so`.
 pub fn library() -> &'static Path {
     static LIBRARY: OnceLock<PathBuf> = OnceLock::new();
     LIBRARY.get_or_init(|| match env::var_os("GUARDER_TEST_LIBRARY") {

@@ -1,8 +1,10 @@
-//! Object sizes, and the build of the library that checks copies against them.
+//! Object sizes, and copies that are checked against them.
 
 mod support;
 
-use support::{SIGABRT, Scenario, checked_library, program};
+use std::path::Path;
+
+use support::{SIGABRT, Scenario, cargo, checked_library, library, program};
 
 const WRITES: [&str; 6] = [
     "memcpy",
@@ -18,83 +20,166 @@ const READS: [&str; 4] = [
     "memcpy_chk from",
     "memmove_chk from",
 ];
+const SIZES: [i64; 3] = [10, 5000, 1 << 20];
+const OPTIONS: [&str; 8] = [
+    "",
+    "preset=fast",
+    "preset=strict",
+    "sample=10",
+    "metadata=pkey",
+    "sweep=on",
+    "check_copies=off",
+    "allocator=system",
+];
 
-fn case(name: &str) -> Scenario {
-    program("copies.c").linked().case(name)
+fn libraries() -> [&'static Path; 2] {
+    [library(), checked_library()]
 }
 
-fn checked(name: &str) -> Scenario {
-    case(name).env("LD_PRELOAD", checked_library())
+fn case(library: &Path, name: &str) -> Scenario {
+    let case = program("copies.c").linked().case(name);
+    case.env("LD_PRELOAD", library)
 }
 
-fn touches(size: i64, offset: i64, length: i64, how: &str) -> Scenario {
-    checked("touches")
-        .arg(size)
-        .arg(offset)
-        .arg(length)
-        .arg(how)
+fn touches(library: &Path, size: i64, offset: i64, length: i64, how: &str) -> Scenario {
+    let case = case(library, "touches");
+    case.arg(size).arg(offset).arg(length).arg(how)
+}
+
+#[track_caller]
+fn stops_one_byte_too_many(library: &Path, verb: &str, forms: &[&str]) {
+    for (how, size) in forms.iter().flat_map(|how| SIZES.map(|size| (how, size))) {
+        touches(library, size, 3, size - 3, how).succeeds();
+        let too_many = touches(library, size, 3, size - 2, how);
+        let stopped = too_many.dies(SIGABRT, "guarder: heap overflow");
+        let bytes = format!("tried to {verb} bytes 3 to {size} of the block");
+        assert!(stopped.stderr.contains(&bytes), "{stopped}");
+        assert!(stopped.stderr.contains(" touch+0x"), "{stopped}");
+    }
 }
 
 #[test]
 fn object_sizes_are_exact_from_any_pointer() {
     for options in ["", "preset=fast", "preset=strict", "preset=debug"] {
-        case("knows_object_sizes").options(options).succeeds();
+        let case = case(library(), "knows_object_sizes");
+        case.options(options).succeeds();
     }
 }
 
 #[test]
-fn one_byte_too_many_is_stopped_in_every_function() {
-    for (verb, forms) in [("write", &WRITES[..]), ("read", &READS)] {
-        for (how, size) in forms
-            .iter()
-            .flat_map(|how| [10, 5000, 1 << 20].map(|size| (how, size)))
-        {
-            touches(size, 3, size - 3, how).succeeds();
-            let stopped = touches(size, 3, size - 2, how).dies(SIGABRT, "guarder: heap overflow");
-            let bytes = format!("tried to {verb} bytes 3 to {size} of the block");
-            assert!(stopped.stderr.contains(&bytes), "{stopped}");
-            assert!(stopped.stderr.contains(" touch+0x"), "{stopped}");
+fn writing_one_byte_too_many_is_stopped_in_every_function() {
+    for library in libraries() {
+        stops_one_byte_too_many(library, "write", &WRITES);
+    }
+}
+
+#[test]
+fn the_checked_library_stops_reading_one_byte_too_many() {
+    stops_one_byte_too_many(checked_library(), "read", &READS);
+}
+
+#[test]
+fn by_default_a_read_is_stopped_once_it_leaves_the_slot() {
+    for how in READS {
+        for size in [10, 5000, (1 << 20) + 1] {
+            let within = touches(library(), size, 0, size + 4, how).succeeds();
+            assert_eq!(within.stderr, "");
+            touches(library(), size, 0, 2 * size + 100, how).dies(SIGABRT, "tried to read bytes");
         }
     }
 }
 
 #[test]
-fn other_stray_copies_are_stopped() {
-    touches(0, 0, 1, "memset").dies(SIGABRT, "heap overflow");
-    touches(10, 0, -1, "memset").dies(SIGABRT, "heap overflow");
-    touches(1 << 20, -1, 2, "memcpy").dies(SIGABRT, "heap underflow");
-    for size in [10, 5000, 1 << 20] {
-        checked("copies_a_freed_block")
-            .arg(size)
-            .dies(SIGABRT, "use after free");
+fn the_option_decides_except_in_the_checked_library() {
+    // The block is never freed, so nothing else looks at its canary.
+    let overflows = |library, options| {
+        touches(library, 10, 0, 11, "memset").options(&format!("{options},patrol_interval=off"))
+    };
+    for options in ["check_copies=off", "preset=fast"] {
+        overflows(library(), options).succeeds();
+        overflows(checked_library(), options).dies(SIGABRT, "tried to write");
     }
-    checked("exceeds_what_the_compiler_knows").dies(SIGABRT, "buffer overflow detected");
+    for options in [
+        "preset=fast,check_copies=on",
+        "preset=strict",
+        "metadata=pkey",
+        "metadata=server",
+    ] {
+        overflows(library(), options).dies(SIGABRT, "tried to write");
+    }
+}
+
+#[test]
+fn other_stray_copies_are_stopped() {
+    for library in libraries() {
+        touches(library, 0, 0, 1, "memset").dies(SIGABRT, "heap overflow");
+        touches(library, 10, 0, -1, "memset").dies(SIGABRT, "heap overflow");
+        touches(library, 1 << 20, -1, 2, "memcpy").dies(SIGABRT, "heap underflow");
+        for size in SIZES {
+            let freed = case(library, "copies_a_freed_block").arg(size);
+            freed.dies(SIGABRT, "use after free");
+        }
+        for options in ["", "check_copies=off", "allocator=system"] {
+            let fortified = case(library, "exceeds_what_the_compiler_knows").options(options);
+            fortified.dies(SIGABRT, "buffer overflow detected");
+        }
+    }
 }
 
 #[test]
 fn an_over_read_is_stopped_or_else_cut_short() {
-    checked("echoes_too_much").dies(SIGABRT, "tried to read bytes 0 to 65535 of the block");
-    let logged = checked("echoes_too_much")
-        .options("on_error=log")
-        .succeeds();
-    assert_eq!(logged.stderr.matches("guarder: ").count(), 2, "{logged}");
+    for library in libraries() {
+        let echo = case(library, "echoes_too_much");
+        (echo.clone()).dies(SIGABRT, "tried to read bytes 0 to 65535 of the block");
+        let logged = echo.options("on_error=log").succeeds();
+        assert_eq!(logged.stderr.matches("guarder: ").count(), 2, "{logged}");
+    }
 }
 
 #[test]
 fn correct_copies_pass() {
-    for options in [
-        "",
-        "preset=fast",
-        "preset=strict",
-        "sample=10",
-        "allocator=system",
-    ] {
-        assert_eq!(
-            checked("copies_correctly")
-                .options(options)
-                .succeeds()
-                .stderr,
-            ""
-        );
+    for library in libraries() {
+        for options in OPTIONS {
+            let passed = case(library, "copies_correctly").options(options);
+            let passed = passed.succeeds();
+            assert!(!passed.stderr.contains("tried to"), "{passed}");
+            assert!(passed.stderr.is_empty() || options == "metadata=pkey");
+        }
+        case(library, "maps_where_a_block_was").succeeds();
     }
+}
+
+/// Preloading `other` before guarder, and after it.
+fn both_orders(other: &str) -> [String; 2] {
+    let other = program(other).flags(&["-shared", "-fPIC"]).build();
+    let (ours, other) = (library().display(), other.display());
+    [format!("{other} {ours}"), format!("{ours} {other}")]
+}
+
+#[test]
+fn a_hook_gets_the_programs_copies_and_none_of_ours() {
+    for preload in both_orders("copy_hook.c") {
+        let preload = Path::new(&preload);
+        for options in ["", "preset=strict", "check_copies=off"] {
+            case(preload, "reaches_a_hook").options(options).succeeds();
+        }
+        touches(preload, 10, 0, 11, "memcpy").dies(SIGABRT, "tried to write");
+    }
+}
+
+#[test]
+fn copies_work_before_the_library_is_relocated() {
+    for preload in both_orders("early_copy.c") {
+        case(Path::new(&preload), "copies_correctly").succeeds();
+    }
+}
+
+#[test]
+fn the_archive_leaves_copies_to_libc() {
+    let archive = cargo(&["--package=guarder-archive"]).join("libguarder.a");
+    let linked = program("copies.c").flags(&["-static", archive.to_str().unwrap()]);
+    let case = |name| linked.case(name).without_preload();
+    case("knows_object_sizes").succeeds();
+    case("copies_correctly").succeeds();
+    case("copies_a_freed_block").arg(10).succeeds();
 }

@@ -15,7 +15,6 @@ const EXACT: bool = cfg!(feature = "checked-copies");
 /// The index of each function is that in this list. From `FORTIFIED` on, they repeat with `room`.
 const NAMES: &[u8] = b"memcpy memmove memset __memcpy_chk __memmove_chk __memset_chk";
 const MEMCPY: usize = 0;
-const MEMMOVE: usize = 1;
 const MEMSET: usize = 2;
 const FORTIFIED: usize = 3;
 
@@ -65,16 +64,18 @@ unsafe extern "C" fn checked<const INDEX: usize>(
     len: usize,
     room: usize,
 ) -> *mut u8 {
-    let fits = match INDEX % FORTIFIED {
-        MEMCPY | MEMMOVE => raw::surely_fit([to, second as _], len),
-        _ => raw::surely_fit([to], len),
-    };
+    // This frees a register in the plain forms.
+    let room = if INDEX < FORTIFIED { usize::MAX } else { room };
+    let from = (INDEX % FORTIFIED != MEMSET).then_some(second as _);
     // SAFETY: the caller answers for the ranges.
     unsafe {
-        match NEXT[INDEX].get() {
-            Some(next) if fits && (INDEX < FORTIFIED || len <= room) => next(to, second, len, room),
-            _ => check_closely(to, second, len, room, INDEX),
+        if len <= room
+            && raw::surely_fit(to, from, len)
+            && let Some(next) = NEXT[INDEX].get()
+        {
+            return next(to, second, len, room);
         }
+        check_closely(to, second, len, room, INDEX)
     }
 }
 
@@ -94,7 +95,7 @@ unsafe extern "C" fn check_closely(
     };
     // glibc's message about the room names neither block nor caller, so ours goes first.
     let writable = check(to, len, Access::Write);
-    if index >= FORTIFIED && len > room {
+    if len > room {
         __chk_fail();
     }
     // SAFETY: the caller answers for the ranges, and these are no longer.

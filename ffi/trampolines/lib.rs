@@ -58,7 +58,7 @@ macro_rules! export {
             unsafe {
                 match TARGETS[$index].get() {
                     Some(target) => target(to, second, len, room),
-                    None => $stand_in(to, second, len, room),
+                    None => $stand_in(to, second, len),
                 }
             }
         }
@@ -66,12 +66,12 @@ macro_rules! export {
 }
 
 export! {
-    0: memcpy or move_bytes,
-    1: memmove or move_bytes,
-    2: memset or fill_bytes,
-    3: __memcpy_chk or move_bytes,
-    4: __memmove_chk or move_bytes,
-    5: __memset_chk or fill_bytes,
+    0: memcpy or move_early,
+    1: memmove or move_early,
+    2: memset or fill_early,
+    3: __memcpy_chk or move_early,
+    4: __memmove_chk or move_early,
+    5: __memset_chk or fill_early,
 }
 
 static TARGETS: [Target; 6] = [const { Target::new() }; 6];
@@ -88,31 +88,43 @@ pub unsafe fn aim(addresses: &[usize; 6]) {
     }
 }
 
-// These serve until the library's constructor has run.
-
+/// A `memmove` that serves until the library's constructor has run.
+///
 /// # Safety
 /// As for `memmove`.
-#[cold]
 #[inline(never)]
 pub unsafe extern "C" fn move_bytes(to: *mut u8, from: usize, len: usize, _: usize) -> *mut u8 {
+    // SAFETY: the contract is the same.
+    unsafe { move_early(to, from, len) }
+}
+
+/// Likewise a `memset`.
+///
+/// # Safety
+/// As for `memset`.
+#[inline(never)]
+pub unsafe extern "C" fn fill_bytes(to: *mut u8, byte: usize, len: usize, _: usize) -> *mut u8 {
+    // SAFETY: the contract is the same.
+    unsafe { fill_early(to, byte, len) }
+}
+
+// These are private, since a call of a public function needs a relocation.
+
+#[cold]
+#[inline(never)]
+unsafe fn move_early(to: *mut u8, from: usize, len: usize) -> *mut u8 {
     let forwards = (to as usize) < from;
     for step in 0..len {
-        let index = if forwards {
-            step
-        } else {
-            len.wrapping_sub(step).wrapping_sub(1)
-        };
+        let index = if forwards { step } else { len - 1 - step };
         // SAFETY: the caller answers for both ranges.
         unsafe { *to.add(index) = *(from as *const u8).add(index) };
     }
     to
 }
 
-/// # Safety
-/// As for `memset`.
 #[cold]
 #[inline(never)]
-pub unsafe extern "C" fn fill_bytes(to: *mut u8, byte: usize, len: usize, _: usize) -> *mut u8 {
+unsafe fn fill_early(to: *mut u8, byte: usize, len: usize) -> *mut u8 {
     for index in 0..len {
         // SAFETY: the caller answers for the range.
         unsafe { *to.add(index) = byte as u8 };

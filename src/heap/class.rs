@@ -133,6 +133,13 @@ impl SizeClass {
         (((address & geometry.bag_mask) + geometry.skew) * geometry.reciprocal) >> RECIPROCAL_BITS
     }
 
+    /// How far into its slot `address` lies.
+    #[inline(always)]
+    pub fn offset_of(self, address: usize) -> usize {
+        let geometry = &GEOMETRY[self.index()];
+        (address & geometry.bag_mask) + geometry.skew - self.index_of(address) * geometry.size
+    }
+
     /// Slot `index` of the bag that holds `address`.
     #[inline(always)]
     pub fn slot(self, address: usize, index: usize) -> Span {

@@ -132,15 +132,12 @@ impl Heap {
     fn inspect_all<'a>(&self, local: &mut Local, slots: impl Iterator<Item = &'a Vacant>) {
         for slot in slots.map(Vacant::slot) {
             let is_last = slot.bag().key.class == local.chores.last_alone;
-            self.inspect(
-                local,
-                slot,
-                if slot.span().len <= NEWEST_BYTES || is_last {
-                    Depth::Whole
-                } else {
-                    Depth::Glance
-                },
-            );
+            let depth = match slot.span().len {
+                _ if is_last => Depth::Released,
+                ..=NEWEST_BYTES => Depth::Whole,
+                _ => Depth::Glance,
+            };
+            self.inspect(local, slot, depth);
         }
     }
 

@@ -84,10 +84,27 @@ impl Heap {
     /// A quick `len <= bytes_left`, for every copy that a program makes. False is no verdict.
     #[inline(always)]
     pub fn surely_fits(&self, address: usize, len: usize) -> bool {
-        self.look_up(address).is_none_or(|(word, block)| {
-            let left = block.size.checked_sub(address.wrapping_sub(block.start));
-            word.is_in_use() && left.is_some_and(|left| len <= left)
-        })
+        let entry = self.map.get(address);
+        let fits = |word: Word, size: usize, from_start: usize| {
+            word.is_in_use() && size.checked_sub(from_start).is_some_and(|left| len <= left)
+        };
+        if entry.has(Entry::BAG) {
+            let class = SizeClass::numbered(entry.0);
+            // SAFETY: as in `owner`, and a bag's entry names its class.
+            let slot = unsafe { Slot::at(&*(entry.record() as *const Bag), class, address) };
+            let word = slot.word().load();
+            let from_start = class.offset_of(address).wrapping_sub(word.offset());
+            fits(word, word.size(), from_start)
+        } else if !entry.has(Entry::LARGE | Entry::FORMER_BAG) {
+            true
+        } else if entry.has(Entry::LARGE) {
+            // SAFETY: as in `owner`.
+            let record = unsafe { &*(entry.record() as *const Large) };
+            let (word, block) = (record.word.load(), record.block());
+            fits(word, block.size, address.wrapping_sub(block.start))
+        } else {
+            false
+        }
     }
 
     /// Whether an access that leaves a live block is one that working programs make: a read that

@@ -1,5 +1,6 @@
 //! Questions about a pointer: how long its block is, and whether an access stays within it.
 
+use super::runtime::Runtime;
 use super::{failure, start};
 use crate::heap::{Access, Fault, FaultKind};
 use crate::sys::pages::Span;
@@ -38,11 +39,16 @@ pub fn object_size(pointer: *const u8) -> Option<usize> {
 
 /// The fast path of the two checks below, for `len` bytes at each pointer. False is no verdict.
 #[inline(always)]
-pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize) -> bool {
-    start::started().is_none_or(|runtime| {
-        let fits = |pointer: *const u8| runtime.heap.surely_fits(pointer as usize, len);
-        runtime.pkey == Key::NONE && pointers.into_iter().all(fits)
-    })
+pub fn surely_fit(to: *const u8, from: Option<*const u8>, len: usize) -> bool {
+    let Some(Runtime { heap, pkey, .. }) = start::started() else {
+        return true;
+    };
+    *pkey == Key::NONE
+        && heap.surely_fits(to as usize, len)
+        && match from {
+            Some(from) => heap.surely_fits(from as usize, len),
+            None => true,
+        }
 }
 
 /// As [`check_access`], but bears a read that stays within the slot of a live block.

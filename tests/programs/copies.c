@@ -1,4 +1,5 @@
-// Copies that stay within their blocks and copies that do not, for the checked-copies build.
+// Copies that stay within their blocks and copies that do not.
+#include <dlfcn.h>
 #include <guarder.h>
 
 #include "scenario.h"
@@ -63,6 +64,33 @@ static void copies_correctly(void) {
     pthread_join(other, NULL);
 }
 
+// The hook of `copy_hook.c` counts the calls that reach it.
+static void reaches_a_hook(void) {
+    volatile size_t *calls = dlsym(RTLD_DEFAULT, "hooked_calls");
+    const char *forms[] = {"memcpy", "memmove", "memset", "memcpy_chk", "memmove_chk", "memset_chk"};
+    EXPECT(calls);
+    for (size_t i = 0; i < COUNT(forms); i++) {
+        size_t before = calls[i];
+        touch(forms[i], malloc(100), 100);
+        EXPECT(calls[i] == before + 1);
+    }
+    size_t before = 0, after = 0;
+    for (size_t i = 0; i < COUNT(forms); i++) before += calls[i];
+    for (size_t size = 1; size < 8 * MIB; size += 1 + size / 3) free(realloc(calloc(1, size), 2 * size));
+    for (size_t i = 0; i < COUNT(forms); i++) after += calls[i];
+    EXPECT(after == before);
+}
+
+// The heap still knows a freed block's addresses, but they are the program's to map.
+static void maps_where_a_block_was(void) {
+    char *block = malloc(64 * MIB), *page = (char *)((uintptr_t)(block + MIB) & -MIB);
+    free(block);
+    malloc_trim(0);
+    EXPECT(mmap(page, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == page);
+    touch("memset", page, MIB), touch("memcpy from", page, MIB);
+    EXPECT(is_filled(outside, MIB, 'x'));
+}
+
 static void knows_object_sizes(void) {
     for (size_t size = 0; size < 8 * MIB; size += 1 + size / 3) {
         char *block = malloc(size);
@@ -77,4 +105,5 @@ static void knows_object_sizes(void) {
 }
 
 CASES(CASE(touches), CASE(copies_a_freed_block), CASE(exceeds_what_the_compiler_knows),
-      CASE(echoes_too_much), CASE(copies_correctly), CASE(knows_object_sizes))
+      CASE(echoes_too_much), CASE(copies_correctly), CASE(knows_object_sizes), CASE(reaches_a_hook),
+      CASE(maps_where_a_block_was))

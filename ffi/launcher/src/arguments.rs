@@ -10,7 +10,7 @@ Runs PROGRAM, and the programs it starts, on the guarder hardened allocator.
   --preset NAME     start from the fast, default, strict or debug preset
   -o NAME=VALUE     set an option; `guarder -o help true` lists them
   --stats           print heap statistics at exit
-  --checked-copies  also check memcpy, memmove and memset against block sizes
+  --checked-copies  stop a memcpy or memmove that reads even one byte too many
   -h, --help        print this text
   -V, --version     print the version
 

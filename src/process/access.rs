@@ -1,5 +1,6 @@
 //! Questions about a pointer: how long its block is, and whether an access stays within it.
 
+use super::runtime::Runtime;
 use super::{failure, start};
 use crate::heap::{Access, Fault, FaultKind};
 use crate::sys::pages::Span;
@@ -37,22 +38,25 @@ pub fn object_size(pointer: *const u8) -> Option<usize> {
 }
 
 /// The fast path of the two checks below, for `len` bytes at each pointer. False is no verdict.
-/// Unless `always`, it is true where `check_copies` is off.
 #[inline(always)]
-pub fn surely_fit<const N: usize>(pointers: [*const u8; N], len: usize, always: bool) -> bool {
-    start::started().is_none_or(|runtime| {
-        let fits = |pointer: *const u8| runtime.heap.surely_fits(pointer as usize, len);
-        !(always || runtime.heap.options.check_copies)
-            || (runtime.pkey == Key::NONE && pointers.into_iter().all(fits))
-    })
+pub fn surely_fit(to: *const u8, from: Option<*const u8>, len: usize) -> bool {
+    let Some(Runtime { heap, pkey, .. }) = start::started() else {
+        return true;
+    };
+    *pkey == Key::NONE
+        && heap.surely_fits(to as usize, len)
+        && match from {
+            Some(from) => heap.surely_fits(from as usize, len),
+            None => true,
+        }
 }
 
 /// As [`check_access`], but bears a read that stays within the slot of a live block.
 #[inline(never)]
 pub fn check_copy(pointer: *const u8, len: usize, access: Access) -> usize {
     let is_harmless = start::started().is_none_or(|runtime| {
-        let (_unlocked, start) = (runtime.unlock(), pointer as usize);
-        !runtime.heap.options.check_copies || runtime.heap.is_harmless(Span { start, len }, access)
+        let (_unlocked, heap, start) = (runtime.unlock(), &runtime.heap, pointer as usize);
+        heap.surely_fits(start, len) || heap.is_harmless(Span { start, len }, access)
     });
     if is_harmless {
         len

@@ -8,7 +8,7 @@ use super::cache::{Cache, Local};
 use super::pool::Supply;
 use super::slot::{PoolKey, Slot, Word, WordCell};
 use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request};
-use crate::sys::apart;
+use crate::sys::{apart, pages};
 
 /// No address space is this large, and sums of smaller sizes cannot overflow.
 const ABSURD: usize = 1 << 47;
@@ -69,10 +69,11 @@ impl Heap {
         if has_slot && let Some(block) = retry(cache, Supply::Whatever) {
             return Some(block);
         }
-        if !self.reclaim(cache, request.size) {
+        if !pages::would_grant(request.size.saturating_sub(self.mapped_bytes())) {
             return None;
         }
-        retry(cache, Supply::Full).or_else(|| retry(cache, Supply::Whatever))
+        let with_more_space = self.reclaim(cache).then(|| retry(cache, Supply::Full));
+        (with_more_space.flatten()).or_else(|| has_slot.then(|| retry(cache, Supply::Whatever))?)
     }
 
     /// Twice the number of calls that the exchange which `request` is about to cause will serve, on

@@ -16,6 +16,7 @@ const FULL_QUARANTINE_SIZE: usize = 128;
 const BULK_BYTES: usize = 16 << 10;
 /// A pool that has drawn fewer slots than this has seen little use.
 const LITTLE_USE: usize = 256;
+const TICKS_BETWEEN_TRIMS: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shape {
@@ -52,9 +53,10 @@ pub(super) struct Pool {
     drawn: usize,
     /// Until it has drawn this many, a slot may well lie on a page that is not resident.
     cold_until: usize,
-    /// Bytes that it has taken from the ledger, less those given back.
-    borrowed: usize,
-    /// `drawn` when the heap was last trimmed, unless the pool has shrunk since.
+    /// Slots that it has taken from the ledger since it was last drained, less those given back.
+    borrowed: isize,
+    most_borrowed: isize,
+    /// When it was last drained by a trim, on the heap's clock.
     trimmed_at: Option<usize>,
 }
 
@@ -114,8 +116,12 @@ impl Pool {
 
     /// Whether it has taken more than its candidates need, and so will use a new bag whole.
     pub fn is_growing(&self) -> bool {
-        let class = self.key.class;
-        self.borrowed >= self.shape.candidates * class.slot_size() + class.bag_len()
+        self.borrowed >= self.usual_stock()
+    }
+
+    /// Its candidates, and a bag more.
+    fn usual_stock(&self) -> isize {
+        (self.shape.candidates + self.key.class.slots_in_bag()) as isize
     }
 
     /// Queues freed slots, and returns to the ledger those that the pool has no use for.
@@ -139,8 +145,7 @@ impl Pool {
     #[inline(never)]
     fn give_back(&mut self, heap: &Heap, local: &mut Local) {
         let (count, class) = (self.spare() - self.shape.bulk, self.key.class);
-        self.borrowed = self.borrowed.saturating_sub(count * class.slot_size());
-        (self.trimmed_at, self.shape) = (None, heap.shape(class, self.drawn >= LITTLE_USE));
+        self.borrowed -= count as isize;
         heap.ledger(class).give(local, self.queue.take_front(count));
     }
 
@@ -205,18 +210,25 @@ impl Pool {
             let Some(mut lot) = ledger.take(local, key, &mut self.claim, most, supply) else {
                 return;
             };
-            self.borrowed += lot.len() * key.class.slot_size();
+            self.borrowed += lot.len() as isize;
+            self.most_borrowed = self.most_borrowed.max(self.borrowed);
             self.cold_until = self.drawn + 4 * wanted;
             self.candidates.extend(lot.by_ref().take(for_candidates));
             lot.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
         }
     }
 
-    /// Whether it has served calls since the last trim, and none of its slots has fallen idle.
-    /// Emptying it would only make the program fault the same pages in again.
-    pub fn outlasts_trim(&mut self) -> bool {
-        let before = self.trimmed_at.replace(self.drawn);
-        before.is_some_and(|drawn| drawn != self.drawn)
+    /// Whether a trim is to leave it alone: it was trimmed a moment ago, and has not shrunk since.
+    /// Emptying it again would only make the program fault the same pages in.
+    pub fn outlasts_trim(&mut self, now: usize) -> bool {
+        let is_recent = self
+            .trimmed_at
+            .is_some_and(|then| now < then + TICKS_BETWEEN_TRIMS);
+        let has_shrunk = self.most_borrowed - self.borrowed > self.usual_stock();
+        if has_shrunk || !is_recent {
+            self.trimmed_at = Some(now);
+        }
+        is_recent && !has_shrunk
     }
 
     /// For a forked child. The slots lie scattered, and using one would copy its whole page.
@@ -240,6 +252,7 @@ impl Pool {
         if let Some((mut candidates, mut queue)) = self.inherited.take() {
             give(&mut candidates, &mut queue);
         }
-        (self.waiting, self.borrowed, self.claim) = (0, 0, None);
+        (self.waiting, self.claim) = (0, None);
+        (self.borrowed, self.most_borrowed) = (0, 0);
     }
 }

@@ -19,9 +19,9 @@ impl Heap {
             self.hand_in(&mut cache.local, freed);
         }
         for shard in self.shards.all {
-            shard
-                .lock()
-                .drain(self, &mut cache.local, |pool| pool.outlasts_trim());
+            shard.lock().drain(self, &mut cache.local, |pool| {
+                pool.outlasts_trim(self.shards.now())
+            });
         }
         self.release_everywhere(&mut cache.local, Urge::Pages) | self.drop_recycled_pages()
     }
@@ -60,18 +60,13 @@ impl Heap {
         had_pages || regions.mapped() < before
     }
 
-    /// Empties every pool, and unmaps all that it can. False if `needed` bytes cannot be had.
-    pub fn reclaim(&self, cache: &mut Cache, needed: usize) -> bool {
-        let mapped = self.regions().mapped();
-        if !pages::would_grant(needed.saturating_sub(mapped)) {
-            return false;
-        }
+    /// Empties every pool, and unmaps all that it can. False if that was nothing.
+    pub fn reclaim(&self, cache: &mut Cache) -> bool {
         self.empty_lists(cache);
         for shard in self.shards.all {
             shard.lock().drain(self, &mut cache.local, |_| false);
         }
-        self.give_up_idle_space(&mut cache.local);
-        true
+        self.give_up_idle_space(&mut cache.local)
     }
 
     #[inline(never)]

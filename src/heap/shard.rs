@@ -46,6 +46,11 @@ impl Shards {
         })
     }
 
+    #[inline(always)]
+    pub fn now(&self) -> usize {
+        self.clock.load(Relaxed)
+    }
+
     /// The shard that serves this thread's calls for `class`.
     #[inline(always)]
     pub fn lock(&self, local: &mut Local, class: SizeClass) -> Guard<'_, Shard> {
@@ -55,7 +60,7 @@ impl Shards {
         };
         let guard = self.all.get(number).and_then(|shard| shard.try_lock());
         let mut guard = guard.unwrap_or_else(|| self.move_on(local, number));
-        guard.used_at = Some(self.clock.load(Relaxed));
+        guard.used_at = Some(self.now());
         guard
     }
 

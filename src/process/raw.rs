@@ -133,7 +133,7 @@ pub fn trim() -> bool {
 
 /// Unmaps all that is idle.
 pub fn reclaim() {
-    with_heap(|runtime, cache| runtime.heap.reclaim(cache, 0));
+    with_heap(|runtime, cache| runtime.heap.reclaim(cache));
 }
 
 /// From now on, gives pages back only to [`trim`], or at a limit.

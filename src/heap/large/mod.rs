@@ -68,12 +68,6 @@ impl Purpose {
     }
 }
 
-/// Whether the kernel would refuse so many more bytes. For a huge block it is asked first, since the
-/// address map would grow in proportion, and for good.
-fn is_hopeless(bytes: usize) -> bool {
-    bytes >= 4 << 30 && !pages::would_grant(bytes)
-}
-
 impl LargeBlocks {
     pub fn new(seams: &Seams) -> Self {
         Self {
@@ -116,10 +110,7 @@ impl Heap {
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        self.count_calls(cache, 1);
-        if is_hopeless(request.size) {
-            return None;
-        }
+        cache.local.chores.calls += 1;
         let run = self.take_recycled(request, purpose);
         let access = if run.is_some() {
             Access::None
@@ -208,7 +199,7 @@ impl Heap {
     ) {
         if let Some(held) = self.take_large(&mut cache.local, record, address, claim) {
             self.end_large(&mut cache.local, held);
-            self.count_calls(cache, 1);
+            cache.local.chores.calls += 1;
         }
     }
 

@@ -2,8 +2,8 @@
 
 use core::ptr::NonNull;
 
+use super::Purpose;
 use super::record::{Held, Large};
-use super::{Purpose, is_hopeless};
 use crate::heap::cache::{Cache, Local};
 use crate::heap::class::{CANARY_LEN, MAX_SMALL};
 use crate::heap::slot::{State, bytes};
@@ -88,8 +88,7 @@ impl Heap {
         request: Request,
     ) -> Option<NonNull<u8>> {
         let old = held.record.block();
-        if !held.extent.is_apart || request.size < old.size || is_hopeless(request.size - old.size)
-        {
+        if !held.extent.is_apart || request.size < old.size {
             return None;
         }
         let in_page = Some(old.start % self.page);

@@ -167,24 +167,31 @@ impl Heap {
     /// Queues slots that may be of several partitions.
     #[inline(never)]
     fn queue_each(&self, shard: &mut Shard, local: &mut Local, freed: &mut Stack<Vacant>) {
-        for mut slot in freed.drain() {
+        for slot in freed.drain() {
             let key = slot.bag().key;
-            if key.class.is_big() && key.partition != 0 {
-                if shard.latest.is_none() {
-                    shard.latest = self.arena.keep_array(|_| None);
-                }
-                if let Some(latest) = &mut shard.latest {
-                    let Some(before) = latest[key.class.index()].replace(slot) else {
-                        continue;
-                    };
-                    self.inspect(local, before.slot(), Depth::Whole);
-                    slot = before;
-                }
+            let came_at_once = key.partition != 0 && (key.class.is_big() || local.longest == 0);
+            if came_at_once && shard.latest.is_none() {
+                shard.latest = self.arena.keep_array(|_| None);
             }
-            match shard.pool(slot.bag().key, self) {
-                Some(pool) => pool.admit(self, local, [slot].into_iter()),
-                None => self.ledger(key.class).give(local, [slot].into_iter()),
+            let mut slot = Some(slot);
+            if let Some(latest) = shard.latest.as_mut().map(|all| &mut all[key.class.index()])
+                && let Some(before) = core::mem::replace(latest, slot.take_if(|_| came_at_once))
+            {
+                self.inspect(local, before.slot(), Depth::Whole);
+                self.queue_one(shard, local, before);
             }
+            if let Some(slot) = slot {
+                self.queue_one(shard, local, slot);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn queue_one(&self, shard: &mut Shard, local: &mut Local, slot: Vacant) {
+        let key = slot.bag().key;
+        match shard.pool(key, self) {
+            Some(pool) => pool.admit(self, local, [slot].into_iter()),
+            None => self.ledger(key.class).give(local, [slot].into_iter()),
         }
     }
 

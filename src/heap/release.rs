@@ -70,6 +70,16 @@ impl Heap {
         self.give_up_idle_space(&mut cache.local)
     }
 
+    /// Unmaps the bags that `reclaim` leaves, since other threads' lists have slots of them.
+    ///
+    /// # Safety
+    /// The heap is not used again.
+    pub unsafe fn unmap_bags(&self) {
+        // SAFETY: the caller's promise.
+        self.bags()
+            .for_each(|bag| unsafe { pages::unmap(bag.span()) });
+    }
+
     #[inline(never)]
     pub(super) fn release_surplus(&self, local: &mut Local) {
         let books = core::mem::take(&mut local.chores.surplus_books);

@@ -24,8 +24,8 @@ const IDLE_TICKS: usize = 2048;
 #[derive(Default)]
 pub(super) struct Shard {
     pub pools: Directory<Pool>,
-    /// By class, the big slot of a partition that was freed last. Its pool may never be used
-    /// again, so the next such free verifies it.
+    /// By class, the last slot of a partition that came here without waiting in a thread's list.
+    /// Its pool may never be used again, so the next free of the class verifies it.
     pub latest: Option<&'static mut [Option<Vacant>; CLASS_COUNT]>,
     /// `None` once it has been drained.
     used_at: Option<usize>,

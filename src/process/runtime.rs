@@ -93,7 +93,7 @@ impl Runtime {
             .inspect(|server| unsafe { server.start(&self.heap) });
     }
 
-    /// Unmaps the metadata.
+    /// Unmaps the bags and the metadata.
     ///
     /// # Safety
     /// Nothing of the heap is used again.
@@ -102,6 +102,7 @@ impl Runtime {
         // SAFETY: the caller's promise.
         unsafe {
             self.server.inspect(|server| server.stop());
+            self.heap.unmap_bags();
             Arena::destroy(self.heap.arena);
             drop(unlocked);
             self.pkey.free();

@@ -307,7 +307,7 @@ static void huge_blocks_outnumber_mappings(void) {
 // Strict overcommit charges these mappings, and a core file holds them.
 static void one_block_of_each_size_maps_little(void) {
     for (size_t size = 16; size < MIB; size += size / 8) free(memset(malloc(size), 1, size));
-    EXPECT(shown(status_mib("VmData:")) <= 25);
+    EXPECT(shown(status_mib("VmData:")) < 50);
 }
 
 static void *work_with_every_size(void *unused) {

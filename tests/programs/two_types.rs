@@ -28,14 +28,16 @@ fn main() {
 
 /// Both functions return the address of a block that they have freed.
 fn spray(victim: fn() -> usize, other: fn() -> usize) {
-    let rounds = std::env::args().nth(2).unwrap().parse().unwrap();
-    let mut addresses = Vec::with_capacity(rounds + 1);
+    // A pool that is still settling may give the victim's slot back, and never borrow it again.
+    const WARM_UP: usize = 2000;
+    let rounds: usize = std::env::args().nth(2).unwrap().parse().unwrap();
+    let mut addresses = Vec::with_capacity(WARM_UP + rounds + 1);
     // One call for all, so that only the functions themselves can tell the sites apart.
-    while black_box(addresses.len()) <= rounds {
-        addresses.push([victim, other][black_box(addresses.len()).min(1)]());
+    while black_box(addresses.len()) <= WARM_UP + rounds {
+        addresses.push([victim, other][black_box(addresses.len().abs_diff(WARM_UP)).min(1)]());
     }
-    let overlaps = |other: &&usize| other.abs_diff(addresses[0]) < size_of::<Input>();
-    println!("{}", addresses[1..].iter().filter(overlaps).count());
+    let overlaps = |other: &&usize| other.abs_diff(addresses[WARM_UP]) < size_of::<Input>();
+    println!("{}", addresses[WARM_UP + 1..].iter().filter(overlaps).count());
 }
 
 fn address<T>(values: &[T]) -> usize {

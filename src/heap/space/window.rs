@@ -96,7 +96,8 @@ impl Window {
 
 /// The stack is near the top, which tells how wide addresses are. Staying in the lower half, and
 /// off its bottom, leaves the kernel's and other runtimes' favourite places to them.
+/// Under Valgrind a thread's stack lies low, but no address space is that narrow.
 fn random_start(random: &mut Random) -> usize {
-    let half = 1_usize << (&raw const random as usize).ilog2().min(46);
+    let half = 1_usize << (&raw const random as usize).ilog2().clamp(35, 46);
     half / 8 + random.below_wide(half / 4 * 3)
 }

@@ -94,6 +94,14 @@ impl<'a> Ledger<'a> {
         self.bag(loan.bag)?.slot(loan.index as usize)
     }
 
+    /// `None` if a keeper has the book.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn is_lent(&self, slot: Slot) -> Option<bool> {
+        let (bag, index) = (slot.bag().enrolment().bag, slot.index() as u32);
+        let is_here = self.heap.seams.keeper.is_none();
+        is_here.then(|| self.accounts.book.is_lent(Loan { bag, index }))
+    }
+
     pub(super) fn stock(&mut self, key: PoolKey) -> Option<&mut Stock> {
         let accounts = &mut *self.accounts;
         let stock = accounts.stocks.entry(key.packed(), self.heap.arena)?;

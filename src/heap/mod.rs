@@ -11,6 +11,8 @@
 //! A call tries `fast`, and then `calls`, which serves any. Nothing here dies: a fault is left in
 //! the caller's cache, and the call carries on safely.
 
+#[cfg(any(test, fuzzing))]
+mod audit;
 mod bags;
 mod books;
 mod cache;

@@ -20,6 +20,8 @@ pub(super) struct Owned {
     /// Only until it is resized does a page-aligned block have its last page to itself.
     pub resized: bool,
     pub protected: bool,
+    /// Whether the settings have its place erased and verified whole.
+    pub wiped: bool,
 }
 
 impl Owned {

@@ -4,16 +4,15 @@ use core::ops::Range;
 use std::vec::Vec;
 
 use super::block::Owned;
-use super::kernel::is_accessible;
 use super::program::Program;
 use super::script::{Bug, FAMILIES};
 use crate::diagnose::{Fault, FaultKind};
-use crate::heap::ledger::Classes;
+use crate::heap::class::footprint;
 use crate::heap::slot::State;
 use crate::heap::{Claim, Request};
-use crate::sys::pages::page_size;
+use crate::sys::pages::{is_readable, page_size};
 
-/// The stray writes so far. One at a time is unreported, since a call reports only one fault.
+/// The stray writes so far. One at a time is unreported, so that each report has one cause.
 #[derive(Default)]
 pub(super) struct Damage {
     written: Vec<Range<usize>>,
@@ -24,8 +23,6 @@ pub(super) struct Damage {
 struct Stray {
     bug: Bug,
     block: Owned,
-    /// The block's pages had gone back to the kernel, so unmapping them discards the write unread.
-    released: bool,
 }
 
 impl Damage {
@@ -33,10 +30,10 @@ impl Damage {
         self.written.is_empty()
     }
 
-    /// Insists that a fault names a byte that the program should not have written.
+    /// Insists that each fault names a byte that the program should not have written.
     #[track_caller]
-    pub fn account_for(&mut self, fault: Option<Fault>) {
-        if let Some(fault) = fault {
+    pub fn account_for(&mut self, faults: impl IntoIterator<Item = Fault>) {
+        for fault in faults {
             let is_true = self
                 .written
                 .iter()
@@ -48,13 +45,9 @@ impl Damage {
 
     /// Without `wipe`, a new block zeroes its last checked bytes unread.
     pub fn forget_if_just_behind(&mut self, new: &Owned) {
-        let end = new.start + Classes::footprint(new.size());
+        let end = new.start + footprint(new.size());
         self.unreported
             .take_if(|stray| stray.bug == Bug::Underflow && stray.block.start == end);
-    }
-
-    pub fn forget_if_released(&mut self) {
-        self.unreported.take_if(|stray| stray.released);
     }
 }
 
@@ -125,7 +118,7 @@ impl Program<'_> {
                 // Without `wipe` only the mark is checked, so the write must cover the block.
                 let place = start + detail % size.max(1);
                 match self.state_of(&block).filter(|_| size > 0) {
-                    Some(State::Free | State::Fresh) if options.wipe => {
+                    Some(State::Free | State::Fresh) if block.wiped => {
                         self.write_astray(bug, block, place..place + 1, detail);
                     }
                     Some(State::Free) if size < 1 << 20 => {
@@ -161,23 +154,23 @@ impl Program<'_> {
 
     /// Frees or resizes `address`, which must be refused as one of `kinds`.
     fn misuse(&mut self, address: usize, claim: Claim, detail: usize, kinds: &[FaultKind]) {
-        let (served, fault) = match detail & 64 {
+        let (served, mut faults) = match detail & 64 {
             0 => (None, self.call_free(address, claim)),
             _ => self.call_resize(address, claim, Request::new(detail >> 12)),
         };
         assert_eq!(served, None);
-        let fault = fault.unwrap_or_else(|| panic!("no {kinds:?} at {address:#x}"));
-        // A chore of the same call may have come upon older damage first.
-        if !(kinds.contains(&fault.kind) && fault.address == address) {
-            self.damage.account_for(Some(fault));
-        }
+        let is_expected = |fault: &Fault| kinds.contains(&fault.kind) && fault.address == address;
+        let found = faults.iter().position(is_expected);
+        faults.remove(found.unwrap_or_else(|| panic!("no {kinds:?} at {address:#x}: {faults:x?}")));
+        // A chore of the same call may have come upon older damage.
+        self.damage.account_for(faults);
     }
 
     /// Changes `bytes`, unless that would fault, which is as good as a report.
     fn write_astray(&mut self, bug: Bug, block: Owned, bytes: Range<usize>, detail: usize) {
         let is_ours = self.heap.look_up(bytes.start).is_some() || bug != Bug::WriteAfterFree;
         let overlaps = |old: &Range<usize>| old.start < bytes.end && bytes.start < old.end;
-        if !is_ours || !is_accessible(bytes.start) || self.damage.written.iter().any(overlaps) {
+        if !is_ours || !is_readable(bytes.start) || self.damage.written.iter().any(overlaps) {
             return;
         }
         for address in bytes.clone() {
@@ -185,12 +178,7 @@ impl Program<'_> {
             unsafe { *(address as *mut u8) ^= (detail % 255) as u8 + 1 };
         }
         self.damage.written.push(bytes);
-        let released = self.state_of(&block) == Some(State::Fresh);
-        self.damage.unreported = Some(Stray {
-            bug,
-            block,
-            released,
-        });
+        self.damage.unreported = Some(Stray { bug, block });
     }
 
     /// The stray write that the heap still owes a report. Refusals may cost it its guards.
@@ -221,9 +209,7 @@ impl Program<'_> {
     }
 
     pub fn check_heap(&mut self) {
-        for fault in self.heap.faults() {
-            self.damage.account_for(Some(fault));
-        }
+        self.damage.account_for(self.heap.faults());
         // A live block that starts a page is left alone, since the program may have protected it.
         let missed = self.owed().filter(|stray| {
             stray.bug == Bug::WriteAfterFree || !stray.block.start.is_multiple_of(page_size())

@@ -1,59 +1,61 @@
-//! Each call as the front ends make it: by the fast path, then the routine one, then the general.
+//! A runtime of a script's own, and its calls as the front ends make them.
 
 use core::ptr::NonNull;
+use std::boxed::Box;
+use std::vec::Vec;
 
-use crate::cache::Cache;
-use crate::heap::ledger::ALIGN;
-use crate::heap::{Claim, Heap, Request};
+use crate::heap::class::ALIGN;
+use crate::heap::{Cache, Claim, Fault, Faults, Request};
+use crate::process::runtime::Runtime;
+use crate::settings::Options;
+use crate::sys::pkey::Unlocked;
 
-pub(super) fn allocate(heap: &Heap, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
-    let mut block = None;
-    // SAFETY: the heap has each path that is taken.
-    unsafe {
-        if heap.has_fast_path() {
-            block = heap.try_allocate(heap.options.wipe, cache, request);
-        }
-        if heap.has_routine_path() {
-            block = block.or_else(|| heap.allocate_routinely(cache, request, false));
-        }
-    }
-    block.or_else(|| heap.allocate(cache, request))
+/// Its metadata is within this thread's reach for as long as it lasts.
+pub(super) struct Process {
+    pub runtime: Box<Runtime>,
+    unlocked: Option<Unlocked>,
 }
 
-/// # Safety
-/// As for `Heap::free`.
-pub(super) unsafe fn free(heap: &Heap, cache: &mut Cache, address: usize, claim: Claim) {
-    // SAFETY: as in `allocate`, and the caller's promise.
-    unsafe {
-        let freed = (heap.has_fast_path()
-            && heap
-                .try_free(heap.options.wipe, cache, address, claim)
-                .is_some())
-            || (heap.has_routine_path() && heap.free_routinely(cache, address, claim, false));
-        if !freed {
-            heap.free(cache, address, claim);
-        }
+impl Process {
+    pub fn start(options: &Options, seed: u8) -> Option<Self> {
+        let runtime = Box::new(Runtime::new(options, [seed; 32])?);
+        // SAFETY: no other thread knows of the heap.
+        unsafe { runtime.start_server() };
+        let unlocked = Some(runtime.unlock());
+        Some(Self { runtime, unlocked })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.unlocked = None;
+        // SAFETY: the script has ended.
+        unsafe { self.runtime.destroy() };
     }
 }
 
 /// # Safety
-/// As for `Heap::resize`.
+/// As for `Runtime::resize`.
 pub(super) unsafe fn resize(
-    heap: &Heap,
+    runtime: &Runtime,
     cache: &mut Cache,
     address: usize,
     claim: Claim,
     request: Request,
 ) -> Option<NonNull<u8>> {
-    let mut block = None;
-    // SAFETY: as in `allocate`, and the caller's promise.
+    let (heap, mut block) = (&runtime.heap, None);
+    // SAFETY: the heap has each path that is taken, and the caller's promise.
     unsafe {
-        if heap.has_fast_path() && request.align() == ALIGN {
-            block = heap.try_resize(heap.options.wipe, cache, address, claim, request.size);
+        if heap.has_fast_path() && runtime.server.is_none() && request.align() == ALIGN {
+            block = heap.try_resize(cache, (address, claim), request.size, &());
         }
-        if heap.has_routine_path() {
-            block = block.or_else(|| heap.resize_routinely(cache, address, claim, request, false));
-        }
-        block.or_else(|| heap.resize(cache, address, claim, request))
+        block.or_else(|| runtime.resize(cache, address, claim, request))
     }
+}
+
+/// Empties `faults`.
+pub(super) fn take(faults: &mut Faults) -> Vec<Fault> {
+    let mut all = Vec::new();
+    core::mem::take(faults).for_each(|fault| all.push(fault));
+    all
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use libc::{SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap};
 
 use crate::sys::pages::{self, Span};
-use crate::sys::{Errno, syscall};
+use crate::sys::{Errno, syscall, task};
 
 const CALLS: [c_long; 5] = [SYS_mmap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_mremap];
 
@@ -61,6 +61,8 @@ struct State {
     quirks: Quirks,
     refusal: Refusal,
     has_refused: bool,
+    /// A ledger's server has a copy of all this, and must not use it.
+    process: u32,
 }
 
 std::thread_local!(static STATE: RefCell<State> = RefCell::default());
@@ -69,7 +71,7 @@ pub(super) struct Kernel(());
 
 impl Kernel {
     pub fn stand_in(quirks: Quirks) -> Self {
-        STATE.with_borrow_mut(|state| state.quirks = quirks);
+        STATE.with_borrow_mut(|state| (state.quirks, state.process) = (quirks, task::process()));
         pages::STAND_IN.set(Some(|number, args| {
             STATE.with_borrow_mut(|state| state.call(number, args))
         }));
@@ -78,6 +80,10 @@ impl Kernel {
 
     pub fn plan(&self, refusal: Refusal) {
         STATE.with_borrow_mut(|state| state.refusal = refusal);
+    }
+
+    pub fn quirks(&self) -> Quirks {
+        STATE.with_borrow(|state| state.quirks)
     }
 
     pub fn has_refused(&self) -> bool {
@@ -98,6 +104,10 @@ impl Drop for Kernel {
 impl State {
     fn call(&mut self, number: c_long, given: &[usize]) -> Result<usize, Errno> {
         let mut args: [usize; 6] = core::array::from_fn(|at| *given.get(at).unwrap_or(&0));
+        if task::process() != self.process {
+            // SAFETY: the server answers for the call.
+            return unsafe { syscall(number, args) };
+        }
         let [start, len, new_len, flags, new_start, _] = args;
         let (span, has) = (Span { start, len }, |flag: i32| flags & flag as usize != 0);
         if number != SYS_mmap || has(libc::MAP_FIXED) {
@@ -151,18 +161,4 @@ impl State {
             self.mapped.extend(rests.filter(|(start, end)| start < end));
         }
     }
-}
-
-/// Whether reading `address` would succeed. The kernel tries it, so nothing faults.
-pub(super) fn is_accessible(address: usize) -> bool {
-    let (word, no_time) = (address & !3, [0_u64; 2]);
-    let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
-    // SAFETY: the call only reads the word and the timeout.
-    let result = unsafe {
-        syscall(
-            libc::SYS_futex,
-            [word, wait, 0x5eed, no_time.as_ptr() as usize],
-        )
-    };
-    result != Err(Errno(libc::EFAULT))
 }

@@ -12,6 +12,7 @@ mod kernel;
 mod program;
 mod script;
 
+use self::calls::Process;
 use self::kernel::Kernel;
 use self::program::Program;
 use self::script::{Setup, Step};
@@ -33,12 +34,14 @@ pub fn run(bytes: &[u8], trouble: Trouble) {
     let Some((setup, steps)) = bytes.split_first_chunk() else {
         return;
     };
-    let setup = Setup::decode(setup);
+    let setup = Setup::decode(setup, trouble);
     let kernel = Kernel::stand_in(setup.quirks);
     if trouble == Trouble::Refusals {
         kernel.plan(setup.first_refusal);
     }
-    let Some(mut program) = Program::start(&setup, &kernel) else {
+    let process = Process::start(&setup.options, setup.seed);
+    let Some(mut program) = (process.as_ref()).and_then(|it| Program::start(&it.runtime, &kernel))
+    else {
         return assert!(kernel.has_refused(), "no heap for {setup:?}");
     };
     for step in steps.as_chunks().0 {

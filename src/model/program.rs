@@ -7,14 +7,16 @@ use std::vec::Vec;
 use super::block::Owned;
 use super::bugs::Damage;
 use super::calls;
-use super::kernel::{Kernel, Refusal, is_accessible};
-use super::script::{Setup, Step};
-use crate::cache::Cache;
+use super::kernel::{Kernel, Refusal};
+use super::script::Step;
 use crate::diagnose::Fault;
+use crate::heap::class::ALIGN;
 use crate::heap::slot::Family;
 use crate::heap::space::GRANULE;
-use crate::heap::{Claim, Heap, Request};
-use crate::settings::Quarantine;
+use crate::heap::{Cache, Claim, Heap, Owner, Request};
+use crate::process::runtime::Runtime;
+use crate::settings::{Quarantine, Wipe};
+use crate::sys::pages::is_readable;
 
 const THREADS: usize = 3;
 /// A request may fail from this size up, whatever the kernel.
@@ -24,15 +26,18 @@ const RATION: usize = 48 << 20;
 const COST_OF_A_BLOCK: usize = 2048;
 
 pub(super) struct Program<'a> {
-    pub heap: &'static Heap,
+    runtime: &'a Runtime,
+    pub heap: &'a Heap,
     pub kernel: &'a Kernel,
     /// The first is that of the running thread.
     caches: Vec<&'static mut Cache>,
     pub live: Vec<Owned>,
     /// The end of each live block, by its start.
     pub ends: BTreeMap<usize, usize>,
-    /// Oldest first.
+    /// Oldest first. It never moves, so that a sweep which runs in steps cannot miss it.
     pub freed: Vec<Owned>,
+    /// The start of the block freed last, unless its wait has been cut short.
+    waiting: Option<usize>,
     /// The partition that has used each granule, if one has.
     partitions: BTreeMap<usize, u32>,
     pub damage: Damage,
@@ -40,9 +45,10 @@ pub(super) struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    pub fn start(setup: &Setup, kernel: &'a Kernel) -> Option<Self> {
-        let heap = Heap::create(&setup.options, [setup.seed; 32])?;
+    pub fn start(runtime: &'a Runtime, kernel: &'a Kernel) -> Option<Self> {
+        let heap = &runtime.heap;
         Some(Self {
+            runtime,
             heap,
             kernel,
             caches: (0..THREADS)
@@ -50,7 +56,8 @@ impl<'a> Program<'a> {
                 .collect::<Option<_>>()?,
             live: Vec::new(),
             ends: BTreeMap::new(),
-            freed: Vec::new(),
+            freed: Vec::with_capacity(2 * RATION / COST_OF_A_BLOCK),
+            waiting: None,
             partitions: BTreeMap::new(),
             damage: Damage::default(),
             ration: RATION,
@@ -85,14 +92,17 @@ impl<'a> Program<'a> {
                 }
             }
             Step::SwitchThread => self.caches.rotate_left(1),
-            Step::ReplaceThread => self.while_idle(1, |_, _| {}),
-            Step::Fork => self
-                .heap
-                .reseed(self.heap.draw_seed(), Some(self.caches[0])),
+            Step::ReplaceThread => self.while_idle(1, |_, _| ()),
+            Step::Fork => {
+                self.heap.reseed(self.heap.draw_seed());
+                self.heap.redraw(self.caches[0]);
+            }
             Step::Trim => {
                 self.heap.trim(self.caches[0]);
+                self.waiting = None;
                 self.judge_call();
             }
+            Step::Sweep { forgets } => self.sweep(forgets),
             Step::CheckHeap => self.check_heap(),
             Step::Audit => self.audit(),
             Step::Commit { bug, which, detail } => self.commit(bug, which, detail),
@@ -108,8 +118,13 @@ impl<'a> Program<'a> {
             self.free(index);
         }
         self.audit();
-        if self.partitions.is_empty() && self.damage.is_none() && !self.kernel.has_refused() {
-            assert_eq!(self.heap.stats().mapped_bytes, 0, "address space was lost");
+        let is_kept = !self.partitions.is_empty() || self.heap.options.sweep;
+        if !is_kept && self.damage.is_none() && !self.kernel.has_refused() {
+            assert_eq!(
+                self.runtime.stats().mapped_bytes,
+                0,
+                "address space was lost"
+            );
         }
     }
 
@@ -130,7 +145,7 @@ impl<'a> Program<'a> {
             return;
         }
         let request = request.family(family);
-        let served = calls::allocate(self.heap, self.caches[0], request);
+        let served = self.runtime.allocate(self.caches[0], request);
         self.judge_call();
         let Some(start) = self.expect_served(served, request) else {
             return;
@@ -143,10 +158,11 @@ impl<'a> Program<'a> {
             filler: ((self.live.len() + self.freed.len()) % 255) as u8 + 1,
             resized: false,
             protected: false,
+            wiped: self.is_wiped(start),
         };
         assert_ne!(Some(start), self.waiting(), "{block:x?} did not wait");
         self.assert_undamaged(&block);
-        if request.zeroed || self.heap.options.wipe {
+        if request.zeroed || block.wiped {
             assert!(
                 block.holds(0, start, request.size),
                 "{block:x?} is not zero"
@@ -155,7 +171,16 @@ impl<'a> Program<'a> {
         self.adopt(block);
     }
 
-    fn expect_served(&self, served: Option<NonNull<u8>>, request: Request) -> Option<usize> {
+    fn is_wiped(&self, start: usize) -> bool {
+        match (self.heap.options.wipe, self.heap.owner(start)) {
+            (Wipe::Small, Owner::Slot(slot)) => !slot.bag().key.class.is_big(),
+            (wipe, _) => wipe == Wipe::All,
+        }
+    }
+
+    fn expect_served(&mut self, served: Option<NonNull<u8>>, request: Request) -> Option<usize> {
+        // At a limit, success comes before the wait.
+        self.waiting.take_if(|_| served.is_none());
         let excused = request.size >= UNREASONABLE || self.kernel.has_refused();
         assert!(served.is_some() || excused, "{request:?} failed");
         served.map(|block| block.as_ptr() as usize)
@@ -164,16 +189,19 @@ impl<'a> Program<'a> {
     /// The start of the block freed last, which has had no other free to wait for.
     pub fn waiting(&self) -> Option<usize> {
         let waits = self.heap.options.quarantine != Quarantine::Off && !self.kernel.has_refused();
-        self.freed.last().filter(|_| waits).map(|block| block.start)
+        self.waiting.filter(|_| waits)
     }
 
     /// Checks where a new block lies, and fills it.
     fn adopt(&mut self, block: Owned) {
         let (start, end) = (block.start, block.end().max(block.start + 1));
-        assert!(
-            start.is_multiple_of(block.request.align()),
-            "{block:x?} is misaligned"
-        );
+        let align = match (block.request.align(), self.heap.owner(start)) {
+            (ALIGN, Owner::Large(_)) if self.heap.options.sample != 0 => {
+                self.heap.options.guard_align.into()
+            }
+            (align, _) => align,
+        };
+        assert!(start.is_multiple_of(align), "{block:x?} is misaligned");
         let before = self.ends.range(..end).next_back();
         assert!(
             before.is_none_or(|(_, &end)| end <= start),
@@ -181,6 +209,16 @@ impl<'a> Program<'a> {
         );
         let (word, found) = self.heap.look_up(end - 1).unwrap();
         assert!(word.is_in_use() && (found.start, found.size) == (start, block.size()));
+
+        // A kernel that ignores hints may offer again what has been unmapped.
+        let is_reused = |old: &&Owned| old.start == start;
+        if self.heap.options.sweep && !self.kernel.quirks().ignores_hints {
+            let old = self.freed.iter().find(is_reused);
+            assert!(
+                old.is_none(),
+                "{block:x?} reuses {old:x?}, which is still pointed to"
+            );
+        }
 
         let partition = block.request.partition;
         let earlier = match partition {
@@ -191,7 +229,7 @@ impl<'a> Program<'a> {
             earlier.is_none_or(|earlier| earlier == partition),
             "{block:x?} changed partition"
         );
-        if !self.heap.options.wipe {
+        if !block.wiped {
             self.damage.forget_if_just_behind(&block);
         }
         block.fill();
@@ -208,17 +246,34 @@ impl<'a> Program<'a> {
 
     pub fn free(&mut self, index: usize) {
         let block = self.disown(index);
-        let fault = self.call_free(block.start, block.claim());
-        self.damage.account_for(fault);
+        self.note_freed(block);
+        let faults = self.call_free(block.start, block.claim());
+        self.damage.account_for(faults);
         self.assert_edges_were_checked(&block);
         // A slot's mark may have taken the place of one word, but not of two.
-        if self.heap.options.wipe && block.size() >= 16 && is_accessible(block.start) {
+        if block.wiped && block.size() >= 16 && is_readable(block.start) {
             assert!(
                 !block.holds(block.filler, block.start, 16),
                 "{block:x?} was not erased"
             );
         }
+    }
+
+    fn note_freed(&mut self, block: Owned) {
         self.freed.push(block);
+        self.waiting = Some(block.start);
+    }
+
+    fn sweep(&mut self, forgets: bool) {
+        if forgets {
+            self.freed.iter_mut().for_each(|block| block.start = 0);
+            core::hint::black_box(&self.freed);
+            self.freed.clear();
+        }
+        if let Some(sweeper) = self.runtime.sweeper {
+            sweeper.sweep_all(self.heap, self.caches[0]);
+            self.judge_call();
+        }
     }
 
     fn churn(&mut self, which: usize, count: usize) {
@@ -251,8 +306,8 @@ impl<'a> Program<'a> {
         }
         let old = self.disown(index);
         let request = Request::new(size).aligned(old.request.align());
-        let (served, fault) = self.call_resize(old.start, old.claim(), request);
-        self.damage.account_for(fault);
+        let (served, faults) = self.call_resize(old.start, old.claim(), request);
+        self.damage.account_for(faults);
         self.assert_edges_were_checked(&old);
         let Some(start) = self.expect_served(served, request) else {
             assert!(
@@ -269,20 +324,21 @@ impl<'a> Program<'a> {
             start,
             family: Family::Malloc,
             resized: true,
+            wiped: self.is_wiped(start),
             ..old
         };
         new.request.size = size;
         if start != old.start {
             self.assert_undamaged(&new);
-            self.freed.push(old);
+            self.note_freed(old);
         }
         self.adopt(new);
     }
 
-    pub fn call_free(&mut self, address: usize, claim: Claim) -> Option<Fault> {
+    pub fn call_free(&mut self, address: usize, claim: Claim) -> Vec<Fault> {
         // SAFETY: a live block is given up, unless the claim is false.
-        unsafe { calls::free(self.heap, self.caches[0], address, claim) };
-        self.caches[0].local.take_fault()
+        unsafe { self.runtime.free(self.caches[0], address, claim) };
+        calls::take(&mut self.caches[0].local.faults)
     }
 
     pub fn call_resize(
@@ -290,35 +346,38 @@ impl<'a> Program<'a> {
         address: usize,
         claim: Claim,
         request: Request,
-    ) -> (Option<NonNull<u8>>, Option<Fault>) {
+    ) -> (Option<NonNull<u8>>, Vec<Fault>) {
         // SAFETY: as in `call_free`.
-        let served = unsafe { calls::resize(self.heap, self.caches[0], address, claim, request) };
-        (served, self.caches[0].local.take_fault())
+        let served =
+            unsafe { calls::resize(self.runtime, self.caches[0], address, claim, request) };
+        (served, calls::take(&mut self.caches[0].local.faults))
     }
 
     fn judge_call(&mut self) {
-        self.damage.account_for(self.caches[0].local.take_fault());
+        self.damage
+            .account_for(calls::take(&mut self.caches[0].local.faults));
     }
 
     /// Ends the last `threads`, runs `work` on the first, and starts as many again.
-    fn while_idle(&mut self, threads: usize, work: impl FnOnce(&Heap, &mut Cache)) {
+    fn while_idle<T>(&mut self, threads: usize, work: impl FnOnce(&Heap, &mut Cache) -> T) -> T {
         for cache in self.caches.split_off(THREADS - threads) {
-            self.heap.retire_cache(cache);
-            self.damage.account_for(cache.local.take_fault());
-            self.heap.put_cache(cache);
+            self.damage
+                .account_for(calls::take(&mut self.heap.retire_cache(cache)));
         }
-        work(self.heap, self.caches[0]);
+        let outcome = work(self.heap, self.caches[0]);
         self.judge_call();
         self.caches
             .extend((0..threads).map(|_| self.heap.take_cache().unwrap()));
+        outcome
     }
 
     fn audit(&mut self) {
-        self.while_idle(THREADS - 1, Heap::audit);
-        self.damage.forget_if_released();
+        let vacant_bytes = self.while_idle(THREADS - 1, Heap::audit);
         // The audit has ended every wait.
-        self.freed.clear();
-        let stats = self.heap.stats();
+        self.waiting = None;
+        let stats = self.runtime.stats();
+        let is_all_known = vacant_bytes <= stats.held_bytes;
+        assert!(is_all_known || self.kernel.has_refused(), "slots were lost");
         let bytes = self.live.iter().map(Owned::size).sum();
         assert_eq!(
             (stats.live_blocks, stats.live_bytes),

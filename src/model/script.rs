@@ -5,12 +5,13 @@ use std::vec::Vec;
 use super::Trouble;
 use super::kernel::{Quirks, Refusal};
 use crate::heap::Request;
-use crate::heap::ledger::{BIG_SLOT, MAX_SMALL};
+use crate::heap::class::{BIG_SLOT, MAX_SMALL};
 use crate::heap::slot::Family;
-use crate::settings::Options;
+use crate::settings::{Metadata, OnError, Options};
+use crate::sys::pkey::Key;
 
 /// One byte chooses from each line, or half the time leaves the setting to the preset.
-const SETTINGS: [(&str, &[&str]); 15] = [
+const SETTINGS: [(&str, &[&str]); 21] = [
     ("preset", &["fast", "strict"]),
     ("entropy", &["0", "1", "2", "4", "6", "10"]),
     ("pool_bytes", &["0", "4K", "1M", "unlimited"]),
@@ -19,12 +20,18 @@ const SETTINGS: [(&str, &[&str]); 15] = [
     ("overprovision", &["0", "1/3", "1/2"]),
     ("offset_reserve", &["0", "1%", "1/2"]),
     ("canary", &["on", "on", "off"]),
-    ("wipe", &["on", "off"]),
+    ("wipe", &["on", "small", "off"]),
+    ("poison", &["on", "off"]),
     ("neighbour_interval", &["off", "1", "5"]),
     ("patrol_interval", &["off", "1", "30"]),
     ("strict_delete", &["on", "off"]),
     ("sites", &["off", "off", "exact"]),
     ("sample", &["off", "off", "1", "9"]),
+    ("guard_side", &["after", "before"]),
+    ("guard_align", &["1", "8", "16"]),
+    ("sweep", &["off", "off", "on"]),
+    ("metadata", &["local", "local", "pkey", "server"]),
+    ("on_error", &["abort", "log"]),
     ("guard_markers", &["on", "off"]),
 ];
 
@@ -41,7 +48,10 @@ pub(super) struct Setup {
 impl Setup {
     pub const LEN: usize = SETTINGS.len() + 3;
 
-    pub fn decode([choices @ .., seed, quirks, refusal]: &[u8; Self::LEN]) -> Self {
+    pub fn decode(
+        [choices @ .., seed, quirks, refusal]: &[u8; Self::LEN],
+        trouble: Trouble,
+    ) -> Self {
         let chosen = SETTINGS
             .iter()
             .zip(choices)
@@ -51,8 +61,18 @@ impl Setup {
                 Some(std::format!("{name}={value}"))
             });
         let text = chosen.collect::<Vec<_>>().join(",");
+        let mut options = Options::new().parse(text.as_bytes()).unwrap();
+        if trouble != Trouble::None {
+            // A script carries on after a report.
+            options.on_error = OnError::Log;
+        }
+        // A server that is refused its memory ends the program, by design.
+        let is_fatal = options.metadata == Metadata::Server && trouble == Trouble::Refusals;
+        if is_fatal || !is_available(options.metadata) {
+            options.metadata = Metadata::Local;
+        }
         Self {
-            options: Options::new().parse(text.as_bytes()).unwrap(),
+            options,
             seed: *seed,
             quirks: Quirks {
                 ignores_advice: quirks & 0x07 == 0x07,
@@ -60,6 +80,16 @@ impl Setup {
             },
             first_refusal: Refusal::decode([*refusal, 0, 0, 0]),
         }
+    }
+}
+
+/// Whether this machine can keep the metadata in that way.
+pub(super) fn is_available(metadata: Metadata) -> bool {
+    match metadata {
+        Metadata::Local => true,
+        // SAFETY: no page gets the key.
+        Metadata::Pkey => Key::allocate().map(|key| unsafe { key.free() }).is_ok(),
+        Metadata::Server => std::env::var_os("GUARDER_TEST_QEMU").is_none(),
     }
 }
 
@@ -100,6 +130,10 @@ pub(super) enum Step {
     ReplaceThread,
     Fork,
     Trim,
+    /// Forgets the freed blocks if told to, and then sweeps, where that is on.
+    Sweep {
+        forgets: bool,
+    },
     CheckHeap,
     Audit,
     Commit {
@@ -154,6 +188,9 @@ impl Step {
             45 => Self::ReplaceThread,
             46 => Self::Fork,
             47 => Self::Trim,
+            15 => Self::Sweep {
+                forgets: a & 1 != 0,
+            },
             48 => Self::CheckHeap,
             49 => Self::Audit,
             50..58 if trouble == Trouble::Refusals => Self::Refuse(Refusal::decode([a, b, c, d])),

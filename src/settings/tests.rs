@@ -36,11 +36,23 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("offset_reserve=0.3", base.offset_reserve(3, 10)),
         ("canary=off", base.canary(false)),
         ("wipe=off", base.wipe(false)),
+        ("poison=on", base.poison(true)),
+        (
+            "check_copies=off",
+            Options {
+                check_copies: false,
+                ..base
+            }
+        ),
         ("neighbour_interval=off", base.neighbour_interval(0)),
         ("patrol_interval=4294967295", base.patrol_interval(u32::MAX)),
         ("strict_delete=on", base.strict_delete(true)),
         ("sites=4096", base.sites(Sites::Buckets(4096))),
         ("sample=5000", base.sample(5000)),
+        ("guard_side=before", base.guard_side(GuardSide::Before)),
+        ("guard_align=1", base.guard_align(1)),
+        ("sweep=on", base.sweep(true)),
+        ("sweep_share=1/2", base.sweep_share(1, 2)),
         ("metadata=server", base.metadata(Metadata::Server)),
         ("check_at_exit=on", base.check_at_exit(true)),
         ("on_error=log", base.on_error(OnError::Log)),
@@ -49,6 +61,13 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("stats=on", base.stats(true)),
         ("guard_markers=off", base.guard_markers(false)),
         ("huge_pages=off", base.huge_pages(false)),
+        (
+            "redirect_libc=off",
+            Options {
+                redirect_libc: false,
+                ..base
+            }
+        ),
         (
             "allocator=system",
             Options {
@@ -164,6 +183,7 @@ fn values_out_of_range_or_ambiguous_are_refused() {
         quarantine=65537 quarantine=2,048 sites=4097 sample=4294967296 sample=5.000 sample \
         guard_ratio=10 guard_ratio=50.001% guard_ratio=1/0 guard_ratio=0,2 guard_ratio=. \
         guard_ratio=on pool_bytes=64X pool_bytes=K pool_bytes=0.3K pool_bytes=99999999999G \
+        wipe=big guard_side=left guard_align=3 guard_align=32 sweep_share=0 \
         canary=-1 canary=of stats:0 preset=stict log_path='/a,wipe=on log_path=/a\0b";
     for text in texts.split(' ') {
         refusal(text);

@@ -11,16 +11,15 @@ use super::channel::{Counter, Ring};
 use super::clerk::Clerk;
 use super::message::{self, Message, Objection};
 use crate::heap::crypto::Random;
-use crate::heap::ledger::{Book, Enrolment, Loan};
+use crate::heap::ledger::{Book, Enrolment, Loan, Urge};
 use crate::heap::space::Arena;
-use crate::sys::pkey::Key;
 
 /// A book has room for every number below the highest it was told, so valid ones are kept low.
 const LOW_OR_INVALID: u64 = 0xff00_1fff_ff00_1fff;
 
 /// Sends the messages that `script` spells, until the clerk objects to one.
 pub fn send_messages(script: &[u8]) {
-    let arena = Arena::new(Random::new([0; 32]), Key::NONE).unwrap();
+    let arena = Arena::new(Random::new([0; 32]), None).unwrap();
     // SAFETY: both hold only atomics.
     let (ring, counter) = unsafe {
         let zeroed = |size| arena.allocate_aligned(size, 128).unwrap();
@@ -101,8 +100,7 @@ impl Session {
                 count: c * (a / 32 + 1),
             },
             5..=8 => Message::Give(&some_lent),
-            9 => Message::Sweep,
-            10 => Message::Release,
+            9 | 10 => Message::Release([Urge::Surplus, Urge::Pages, Urge::Space][a as usize % 3]),
             _ => Message::Dismiss(a % 16),
         };
         let mut words = Vec::new();
@@ -138,8 +136,7 @@ impl Session {
                     self.available.insert(loan);
                 }
             }
-            Message::Sweep => {}
-            Message::Release => {
+            Message::Release(_) => {
                 let told = self.counter.lent.each_ref().map(|word| word.load(Relaxed));
                 for loan in answer.into_iter().flat_map(|bag| self.slots_of(bag)) {
                     let index = message::unpack(loan).index;

@@ -102,6 +102,12 @@ impl<'a> Ledger<'a> {
         is_here.then(|| self.accounts.book.is_lent(Loan { bag, index }))
     }
 
+    /// For tests that tamper with it.
+    #[cfg(test)]
+    pub fn book(&mut self) -> &mut Book {
+        &mut self.accounts.book
+    }
+
     pub(super) fn stock(&mut self, key: PoolKey) -> Option<&mut Stock> {
         let accounts = &mut *self.accounts;
         let stock = accounts.stocks.entry(key.packed(), self.heap.arena)?;

@@ -35,6 +35,10 @@ mod shard;
 pub(crate) mod slot;
 mod slots;
 pub(crate) mod space;
+#[cfg(test)]
+mod spy;
+#[cfg(test)]
+mod tests;
 
 use core::sync::atomic::{AtomicBool, AtomicIsize};
 

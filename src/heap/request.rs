@@ -36,10 +36,10 @@ impl Request {
         }
     }
 
-    /// `align` is a power of two.
+    /// `align` is a power of two. Zero makes a request that fails.
     #[inline(always)]
     pub const fn aligned(self, align: usize) -> Self {
-        let align_log = align.trailing_zeros() as u8;
+        let align_log = (align | (1 << 63)).trailing_zeros() as u8;
         Self { align_log, ..self }
     }
 

@@ -86,6 +86,22 @@ impl Kernel {
         STATE.with_borrow(|state| state.quirks)
     }
 
+    /// The bytes of the heap's mappings that have pages of their own, unlike the shared zero page.
+    #[cfg(test)]
+    pub fn resident_bytes(&self) -> usize {
+        const PRESENT_AND_EXCLUSIVE: u64 = (1 << 63) | (1 << 56);
+        let (map, page) = (crate::sys::memory::PageMap::open(), pages::page_size());
+        let count = |(&start, &end): (&usize, &usize)| {
+            let mut states = std::vec![0; (end - start) / page];
+            map.read(start / page, &mut states);
+            states
+                .iter()
+                .filter(|&state| !state & PRESENT_AND_EXCLUSIVE == 0)
+                .count()
+        };
+        STATE.with_borrow(|state| state.mapped.iter().map(count).sum::<usize>() * page)
+    }
+
     pub fn has_refused(&self) -> bool {
         STATE.with_borrow(|state| state.has_refused)
     }

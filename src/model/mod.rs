@@ -8,9 +8,13 @@
 mod block;
 mod bugs;
 mod calls;
+#[cfg(test)]
+mod footprint;
 mod kernel;
 mod program;
 mod script;
+#[cfg(test)]
+mod tampering;
 
 use self::calls::Process;
 use self::kernel::Kernel;

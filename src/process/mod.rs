@@ -16,6 +16,8 @@ pub mod raw;
 pub(crate) mod runtime;
 mod settings;
 mod start;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod trap;
 

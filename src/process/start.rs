@@ -88,7 +88,7 @@ pub(super) unsafe fn forget() {
     }
 }
 
-fn root_pages() -> Span {
+pub(super) fn root_pages() -> Span {
     let (start, len) = (&raw const ROOT as usize, size_of::<Root>());
     Span { start, len }
 }

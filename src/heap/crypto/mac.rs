@@ -41,6 +41,14 @@ impl MacKey {
         }
     }
 
+    /// The halves of the subkey, and of the key itself where the cipher starts with that.
+    #[cfg(test)]
+    pub fn secrets(&self) -> [u64; 4] {
+        // SAFETY: a cipher starts with a round key.
+        let [low, high] = unsafe { (&raw const self.cipher).cast::<[u64; 2]>().read_unaligned() };
+        [self.subkey as u64, (self.subkey >> 64) as u64, low, high]
+    }
+
     pub fn mac(&self) -> Mac<'_> {
         #[cfg(target_arch = "x86_64")]
         let fastest = self.round_keys.is_some();

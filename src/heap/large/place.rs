@@ -12,6 +12,9 @@ use crate::sys::pages::{self, Access, Span, round_down, round_up};
 
 /// A carved extent that is longer than this is unmapped once its block is freed.
 const LONGEST_KEPT: usize = 1 << 20;
+/// Placing an extent costs time and metadata in proportion to its length, even if it then cannot be
+/// mapped. From this size up, the kernel is asked first.
+const DOUBTFUL: usize = 1 << 32;
 
 /// What decides a block's place, once its extent is known.
 #[derive(Clone, Copy)]
@@ -35,6 +38,9 @@ impl Heap {
         in_page: Option<usize>,
         access: Access,
     ) -> Option<Held> {
+        if request.size >= DOUBTFUL && !pages::would_grant(request.size) {
+            return None;
+        }
         let (is_snug, chance) = (purpose == Purpose::Snug, local.random.word());
         let plan = Plan {
             request,

@@ -63,6 +63,12 @@ impl Server {
         }
     }
 
+    /// For tests: the message that returns `loan`, sent with no check.
+    #[cfg(test)]
+    pub fn forge_return(&self, ledger: &mut Ledger, loan: Loan) {
+        self.line(ledger).give(0, &[loan], 0);
+    }
+
     /// Runs in a new server, on its copy of the heap: writes the books, and drops the copy's pages.
     fn recall(&self, heap: &Heap, books: &mut [Book; LINES]) {
         // SAFETY: the server never uses a block, nor a slot's word or seal after reading it here.

@@ -40,6 +40,14 @@ impl Caller {
     ///
     /// # Safety
     /// That function does not return while the result is in use.
+    ///
+    /// ```
+    /// let _caller = unsafe { guarder::raw::Caller::here(0) };
+    /// ```
+    ///
+    /// ```compile_fail,E0133
+    /// let _caller = guarder::raw::Caller::here(0);
+    /// ```
     #[inline(always)]
     #[allow(unsafe_code)]
     pub unsafe fn here(wrappers: u32) -> Self {

@@ -1,6 +1,7 @@
 //! Tests that overwrite each kind of metadata, knowing where it is, each in a process of its own.
 
 use core::ptr;
+use std::boxed::Box;
 use std::collections::BTreeMap;
 use std::io::{Read, pipe};
 use std::os::fd::AsRawFd;
@@ -9,12 +10,12 @@ use std::process::ExitStatus;
 use std::string::String;
 use std::vec::Vec;
 
-use super::owner::Owner;
-use super::{Claim, Heap, Request};
-use crate::cache::Cache;
+use super::script::is_available;
+use crate::heap::ledger::Loan;
+use crate::heap::slot::{Slot, Word};
+use crate::heap::{Cache, Claim, Heap, Owner, Purpose, Request};
+use crate::process::runtime::Runtime;
 use crate::settings::{Metadata, Options};
-use crate::heap::slot::{Slot, Ticket, Word};
-use crate::sys::pkey::Key;
 
 const SMALL: Request = Request::new(100);
 const LARGE: Request = Request::new(400_000).partition(1);
@@ -23,6 +24,7 @@ const OVERLAP: i32 = 42;
 
 /// A program whose every block stays live unless it says otherwise.
 struct Victim {
+    runtime: &'static Runtime,
     heap: &'static Heap,
     cache: &'static mut Cache,
     /// The end of each block, by its start.
@@ -35,14 +37,11 @@ struct Victim {
 
 impl Victim {
     fn allocate(&mut self, request: Request) -> usize {
-        let (heap, _unlocked) = (self.heap, self.heap.unlock());
-        let fast = self.hurried && heap.has_routine_path();
-        // SAFETY: the heap has a routine path.
-        let block =
-            fast.then(|| unsafe { heap.allocate_routinely(self.cache, request, heap.is_sealed()) });
-        let block = block
-            .flatten()
-            .or_else(|| heap.allocate(self.cache, request));
+        let _unlocked = self.runtime.unlock();
+        let block = match self.hurried {
+            true => self.runtime.allocate(self.cache, request),
+            false => self.heap.allocate(self.cache, request, Purpose::Ordinary),
+        };
         let start = block.unwrap().as_ptr() as usize;
         let end = start + request.size;
         if (self.live.range(..end).next_back()).is_some_and(|(_, &other_end)| start < other_end) {
@@ -53,13 +52,13 @@ impl Victim {
     }
 
     fn free(&mut self, block: usize) {
-        let (heap, _unlocked) = (self.heap, self.heap.unlock());
+        let _unlocked = self.runtime.unlock();
         self.live.remove(&block);
-        let fast = self.hurried && heap.has_routine_path();
-        // SAFETY: the heap has a routine path if that is tried, and the block is given up.
+        // SAFETY: the block is given up.
         unsafe {
-            if !(fast && heap.free_routinely(self.cache, block, Claim::MALLOC, heap.is_sealed())) {
-                heap.free(self.cache, block, Claim::MALLOC);
+            match self.hurried {
+                true => self.runtime.free(self.cache, block, Claim::MALLOC),
+                false => self.heap.free(self.cache, block, Claim::MALLOC),
             }
         }
     }
@@ -70,13 +69,13 @@ impl Victim {
 
     /// What an attacker would have to find out.
     fn spy<T>(&self, look: impl FnOnce(&Self) -> T) -> T {
-        let _unlocked = self.heap.unlock();
+        let _unlocked = self.runtime.unlock();
         look(self)
     }
 
     fn slot_of(&self, block: usize) -> Slot {
         self.spy(|victim| match victim.heap.owner(block) {
-            Owner::Bag(bag) => bag.slot_at(block).unwrap(),
+            Owner::Slot(slot) => slot,
             _ => panic!("not a small block"),
         })
     }
@@ -91,32 +90,46 @@ impl Victim {
         self.tamper(|| unsafe { place.cast_mut().cast::<T>().write_volatile(value) });
     }
 
-    /// Makes a live slot look as if it had never been used.
-    fn erase_word(&self, slot: Slot) {
+    /// Makes a slot look as if it had never been used.
+    fn erase(&self, slot: Slot) {
         self.overwrite(self.spy(|_| slot.word()), 0_u32);
+        (slot.span().start..slot.span().end()).for_each(|at| self.overwrite(at as *const u8, 0_u8));
     }
 
-    /// Puts `slot` where the buffer of `SMALL` blocks draws its next one from.
-    fn plant_ticket(&self, slot: Slot) {
-        let place = self.spy(|victim| {
-            let class = victim.heap.class_of(SMALL).unwrap();
-            let buffer = &victim.cache.buffers.plain[class.index()];
-            // SAFETY: the thread has its own buffer by now, whose second field is the candidates.
-            unsafe {
-                let candidates = *ptr::from_ref(buffer).cast::<*const Ticket>().add(1);
-                let mut places = (0..).map(|index| candidates.add(index));
-                places.find(|&place| buffer.peek() == *place).unwrap()
+    /// Puts `slot` where the next `SMALL` block comes from.
+    fn plant(&mut self, slot: Slot) {
+        let place = loop {
+            match self.spy(|victim| victim.heap.spy_on_ready(victim.cache, SMALL.size)) {
+                Some(place) => break place,
+                None => self.allocate(SMALL),
+            };
+        };
+        // SAFETY: none, as above.
+        self.overwrite(place, self.spy(|it| unsafe { it.heap.forge_ready(slot) }));
+    }
+
+    /// Tells the ledger that `slot` is back, and says whether it objected at once. The book itself
+    /// is out of a program's reach with a server, so there the message is forged.
+    fn give_back(&self, slot: Slot) -> bool {
+        let (bag, class) = self.spy(|_| (slot.bag().enrolment().bag, slot.bag().key.class));
+        let loan = Loan {
+            bag,
+            index: slot.index() as u32,
+        };
+        let mut objected = false;
+        self.tamper(|| {
+            let mut ledger = self.heap.spy_on_ledger(class);
+            match self.runtime.server {
+                Some(server) => server.forge_return(&mut ledger, loan),
+                None => objected = ledger.book().give(&[loan]).is_err(),
             }
         });
-        self.overwrite(place, slot.ticket());
+        objected
     }
 }
 
 /// Runs `attack` in a new process, and returns how that ended and what it said.
-fn run(metadata: Metadata, hurried: bool, attacked: bool, attack: Attack) -> (ExitStatus, String) {
-    // Without guards and inspections, nothing stops an attack by luck.
-    let options = Options::new().parse(b"guard_ratio=0,neighbour_interval=off,patrol_interval=off");
-    let options = options.unwrap().metadata(metadata);
+fn run(options: Options, hurried: bool, attacked: bool, attack: Attack) -> (ExitStatus, String) {
     let (mut reader, writer) = pipe().unwrap();
     let (mut said, mut status) = (String::new(), 0);
     // SAFETY: the child uses only a heap of its own and glibc's, and never returns.
@@ -126,10 +139,14 @@ fn run(metadata: Metadata, hurried: bool, attacked: bool, attack: Attack) -> (Ex
             libc::dup2(writer.as_raw_fd(), 2);
             libc::prctl(libc::PR_SET_DUMPABLE, 0);
             let outcome = std::panic::catch_unwind(|| {
-                let heap = Heap::create(&options, [7; 32]).unwrap();
-                let cache = (heap.unlock(), heap.take_cache().unwrap()).1;
+                let runtime: &Runtime =
+                    Box::leak(Box::new(Runtime::new(&options, [7; 32]).unwrap()));
+                runtime.start_server();
+                let heap = &runtime.heap;
+                let cache = (runtime.unlock(), heap.take_cache().unwrap()).1;
                 let live = BTreeMap::new();
                 attack(&mut Victim {
+                    runtime,
                     heap,
                     cache,
                     live,
@@ -151,19 +168,22 @@ type Attack = fn(&mut Victim);
 /// `attack` must end `unguarded` under `local`, be stopped in the other modes, and do no harm
 /// without its writes.
 fn check(attack: Attack, unguarded: i32) {
-    // SAFETY: no page gets the key.
-    let has_keys = Key::allocate().map(|key| unsafe { key.free() }).is_ok();
-    let has_server = std::env::var_os("GUARDER_TEST_QEMU").is_none();
-    let modes = [
-        (Metadata::Local, true),
-        (Metadata::Pkey, has_keys),
-        (Metadata::Server, has_server),
-    ];
-    for (metadata, _) in modes.into_iter().filter(|&(_, possible)| possible) {
-        let (status, said) = run(metadata, true, false, attack);
+    check_under(Options::new(), attack, unguarded);
+}
+
+fn check_under(options: Options, attack: Attack, unguarded: i32) {
+    // Without guards and inspections, nothing stops an attack by luck.
+    let options = options
+        .guard_ratio(0, 1)
+        .neighbour_interval(0)
+        .patrol_interval(0);
+    let modes = [Metadata::Local, Metadata::Pkey, Metadata::Server];
+    for metadata in modes.into_iter().filter(|&mode| is_available(mode)) {
+        let options = options.metadata(metadata);
+        let (status, said) = run(options, true, false, attack);
         assert!(status.success(), "control, {metadata:?}: {status} {said}");
         for hurried in [false, true] {
-            let (status, said) = run(metadata, hurried, true, attack);
+            let (status, said) = run(options, hurried, true, attack);
             let as_expected = match metadata {
                 Metadata::Local => status.code() == Some(unguarded),
                 Metadata::Pkey => status.signal() == Some(libc::SIGSEGV),
@@ -180,24 +200,24 @@ fn check(attack: Attack, unguarded: i32) {
 }
 
 #[test]
-fn a_buffer_that_offers_a_live_slot() {
+fn a_ready_list_that_offers_a_live_slot() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
         let slot = victim.slot_of(block);
-        victim.erase_word(slot);
-        victim.plant_ticket(slot);
+        victim.erase(slot);
+        victim.plant(slot);
         victim.allocate_many(SMALL, 10);
     };
     check(attack, OVERLAP);
 }
 
 #[test]
-fn a_buffer_that_offers_a_slot_of_another_pool() {
+fn a_ready_list_that_offers_a_slot_of_another_pool() {
     let attack: Attack = |victim| {
         victim.allocate_many(SMALL, 1000);
         let block = victim.allocate(Request::new(200));
         victim.free(block);
-        victim.plant_ticket(victim.slot_of(block));
+        victim.plant(victim.slot_of(block));
         victim.allocate_many(SMALL, 10);
     };
     check(attack, 0);
@@ -208,7 +228,7 @@ fn a_freed_word_that_hides_a_write_after_free() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
         victim.free(block);
-        victim.erase_word(victim.slot_of(block));
+        victim.erase(victim.slot_of(block));
         for _ in 0..10_000 {
             let block = victim.allocate(SMALL);
             victim.free(block);
@@ -234,26 +254,22 @@ fn a_bag_header_that_points_at_another_bag() {
     let attack: Attack = |victim| {
         let full = victim.allocate_many(Request::new(200), 3000)[0];
         let block = victim.allocate_many(SMALL, 1000)[999];
-        victim.overwrite(victim.slot_of(block).bag, victim.slot_of(full).start);
-        victim.allocate_many(SMALL, 100);
+        victim.overwrite(
+            victim.slot_of(block).bag(),
+            victim.spy(|it| it.slot_of(full).bag().span().start),
+        );
+        victim.allocate_many(SMALL, 1000);
     };
     check(attack, OVERLAP);
 }
 
-/// The book itself is out of a program's reach with a server, so there the message is forged.
 #[test]
 fn a_ledger_that_is_told_a_live_slot_is_free() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
-        let (heap, slot) = (victim.heap, victim.slot_of(block));
-        let (loan, class) = victim.spy(|_| (slot.ticket().loan(), slot.bag.key.class));
-        let shard = victim.spy(|_| heap.shared.pools.shard(class));
-        victim.tamper(|| match &heap.link {
-            // SAFETY: there is one thread.
-            Some(link) => unsafe { link.line(shard.number, |_| {}) }.give(0, &[loan], 0),
-            None => shard.ledger.lock().give(&[loan]).unwrap(),
-        });
-        victim.erase_word(slot);
+        let slot = victim.slot_of(block);
+        assert!(!victim.give_back(slot));
+        victim.erase(slot);
         victim.allocate_many(SMALL, 20_000);
     };
     check(attack, OVERLAP);
@@ -263,18 +279,10 @@ fn a_ledger_that_is_told_a_live_slot_is_free() {
 fn a_ledger_that_is_given_a_slot_it_never_lent() {
     let attack: Attack = |victim| {
         let block = victim.allocate(SMALL);
-        let (heap, slot) = (victim.heap, victim.slot_of(block));
         // The first slot of a bag is never used.
-        let (first, class) = victim.spy(|_| (slot.bag.slot(0).unwrap(), slot.bag.key.class));
-        let (loan, shard) = (
-            victim.spy(|_| first.ticket().loan()),
-            victim.spy(|_| heap.shared.pools.shard(class)),
-        );
-        victim.tamper(|| match &heap.link {
-            // SAFETY: there is one thread.
-            Some(link) => unsafe { link.line(shard.number, |_| {}) }.give(0, &[loan], 0),
-            None => assert!(shard.ledger.lock().give(&[loan]).is_err()),
-        });
+        let first = victim.spy(|victim| victim.slot_of(block).bag().slot(0).unwrap());
+        let is_told_here = victim.attacked && victim.runtime.server.is_none();
+        assert_eq!(victim.give_back(first), is_told_here);
         victim.allocate_many(SMALL, 5000);
     };
     check(attack, 0);
@@ -284,15 +292,16 @@ fn a_ledger_that_is_given_a_slot_it_never_lent() {
 fn an_address_map_that_leads_to_a_forged_header() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
-        let (heap, bag) = (victim.heap, victim.slot_of(block).bag);
-        let (span, words) = victim.spy(|_| (bag.span(), bag.words()));
+        let (heap, bag) = (victim.heap, victim.slot_of(block).bag());
+        let words = victim.spy(|_| bag.words());
         // A copy of the header and its words, in which the block is freed while it stays live.
         let forged = victim.allocate(Request::new(100_000).aligned(64).zeroed());
         let (header, forged) = (ptr::from_ref(bag).cast::<u8>(), forged as *mut u8);
         // SAFETY: the block is longer than any header with its words.
         victim.spy(|_| unsafe { forged.copy_from(header, words.end() - header as usize) });
-        let entry = victim.spy(|_| heap.map.get(block)) - header as usize + forged as usize;
-        victim.tamper(|| heap.map.set(span, entry));
+        let cell = victim.spy(|_| heap.spy_on_map(block).unwrap());
+        let tags = victim.spy(|_| cell.load(core::sync::atomic::Ordering::Relaxed)) & 0xffff;
+        victim.overwrite(cell, ((forged as usize) << 16) | tags);
         victim.free(block);
     };
     check(attack, 0);
@@ -318,22 +327,23 @@ fn a_large_record_that_claims_the_extent_of_another() {
             }
         }
         victim.free(blocks[0]);
-        for _ in 0..400 {
+        for _ in 0..3000 {
             let block = victim.allocate(LARGE);
             victim.free(block);
         }
     };
-    check(attack, OVERLAP);
+    // Looking for the canary in the other extent would fault.
+    check_under(Options::new().canary(false), attack, OVERLAP);
 }
 
 #[test]
 fn regions_that_forget_what_they_have_dealt() {
     let attack: Attack = |victim| {
         victim.allocate(Request::new(1));
-        let place = victim.spy(|victim| &raw const *victim.heap.regions());
+        let place = victim.spy(|victim| victim.heap.spy_on_regions());
         // SAFETY: the copy only ever replaces the original.
         let earlier = victim.spy(|_| unsafe { place.read() });
-        victim.allocate_many(SMALL, 8000);
+        victim.allocate_many(Request::new(1000), 2000);
         victim.overwrite(place, earlier);
         victim.allocate_many(SMALL, 8000);
     };

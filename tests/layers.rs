@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the top. `raw` is the part of `process` that the front ends use.
-const LAYERS: &str = "fallback model malloc raw process heap cache server site slot ledger space diagnose crypto settings sys";
+const LAYERS: &str = "fallback model malloc raw process modes diagnose heap settings sys";
 const MOST_LINES: usize = 450;
 
 fn rust_files(folder: &Path) -> Vec<PathBuf> {
@@ -85,6 +85,62 @@ fn imports_point_only_downward() {
         }
     }
     assert!(checked > 100);
+}
+
+/// The code of each file in `src/` + `folder`, without its comments.
+fn code_in(folder: &str) -> impl Iterator<Item = (PathBuf, String)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("src")
+        .join(folder);
+    let files = rust_files(&folder);
+    assert!(!files.is_empty(), "{} is gone", folder.display());
+    files.into_iter().map(|file| {
+        let source = fs::read_to_string(&file).unwrap();
+        let lines = source.lines().map(|line| line.split("//").next().unwrap());
+        (file, lines.collect::<Vec<_>>().join("\n"))
+    })
+}
+
+fn modes() -> Vec<String> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/modes");
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap());
+    let folders = entries.filter(|entry| entry.path().is_dir());
+    let modes: Vec<_> = folders
+        .map(|it| it.file_name().into_string().unwrap())
+        .collect();
+    assert!(modes.len() >= 5);
+    modes
+}
+
+/// A mode reaches its own files through `super`, so any path through `modes` leads to another.
+#[test]
+fn no_mode_imports_another() {
+    for mode in modes() {
+        for (file, code) in code_in(&format!("modes/{mode}")) {
+            let below = file.iter().rev().take_while(|&part| part != "modes");
+            let depth = below.filter(|&part| part != "mod.rs").count();
+            let (product, tests) = code.split_at(code.find("mod tests {").unwrap_or(code.len()));
+            let leaves = |code: &str, depth| code.contains(&"super::".repeat(depth));
+            let names_modes = imports(&code, depth + 2).contains(&"modes".into());
+            assert!(
+                !names_modes && !leaves(product, depth) && !leaves(tests, depth + 1),
+                "{} reaches outside its mode",
+                file.display()
+            );
+        }
+    }
+}
+
+/// Not even by reading a mode's option.
+#[test]
+fn the_heap_names_no_mode() {
+    let modes = modes();
+    for (file, code) in code_in("heap") {
+        let words = code.split(|letter: char| !letter.is_alphanumeric());
+        for word in words.map(str::to_lowercase) {
+            assert!(!modes.contains(&word), "{} names {word}", file.display());
+        }
+    }
 }
 
 #[test]

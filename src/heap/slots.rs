@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::cache::{Cache, Local};
 use super::class::{ALIGN, MAX_OFFSET, MAX_SMALL, SizeClass, margins};
 use super::pool::Supply;
-use super::slot::{Depth, Live, PoolKey, Ready, Slot};
+use super::slot::{Custody, Depth, Live, PoolKey, Ready, Slot, Witness};
 use super::{Claim, Heap, Request};
 use crate::sys::pages::{self, Span, round_up};
 
@@ -141,6 +141,9 @@ impl Heap {
         claim: Claim,
     ) -> Option<Live<'_>> {
         let word = self.claim(local, slot.word(), |word| slot.block(word), address, claim)?;
+        // A word that was tampered with must not decide what is read or erased.
+        let custody = Custody::Program(word);
+        self.seams.observe(slot, slot.bag().key, custody, custody);
         let damaged = |fault| self.record(local, self.mend_borders(slot, fault));
         // SAFETY: the slot is `Busy`, and these are its checks.
         Some(unsafe { Live::take(self.checks(slot.bag().key.class), slot, word, damaged) })
@@ -154,6 +157,8 @@ impl Heap {
             // SAFETY: the block has been given up.
             if unsafe { pages::restore(own_pages) }.is_err() {
                 // Its pages cannot be reached, so it is never used again.
+                // SAFETY: as above.
+                let _ = unsafe { pages::advise(own_pages, pages::Advice::Discard) };
                 return live.abandon();
             }
         }

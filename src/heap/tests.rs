@@ -150,6 +150,7 @@ fn one_call_keeps_every_fault_that_it_finds() {
         let mut program = Program::start("on_error=log", 0);
         let blocks = program.allocate(100, 200);
         program.free(&blocks);
+        program.heap.empty_lists(program.cache);
         let mut expected: Vec<_> = blocks[..damaged].to_vec();
         expected.iter().for_each(|&block| program.spoil(block));
         program.heap.trim(program.cache);
@@ -179,6 +180,7 @@ fn a_write_to_a_released_slot_is_reported_before_its_bag_is_unmapped() {
         program.free(&Vec::from_iter(
             blocks.iter().copied().filter(|&it| it != keeper),
         ));
+        program.heap.empty_lists(program.cache);
         program.heap.trim(program.cache);
         assert_eq!(program.slot(victim).word().load().state(), State::Fresh);
         is_buggy.then(|| program.spoil(victim));

@@ -19,9 +19,10 @@ use crate::sys::pages::page_size;
 
 const FACTOR: usize = 2;
 /// Candidates, queues, and the pages that are kept for a program that frees and allocates by turns.
-const IDLE: usize = 48 << 20;
+/// One that repeated a phase for long would earn more of those: see `Allowance`.
+const IDLE: usize = 24 << 20;
 /// What is left is metadata, which is never given back.
-const TRIMMED: usize = 8 << 20;
+const TRIMMED: usize = 6 << 20;
 
 struct Block {
     start: usize,
@@ -128,7 +129,6 @@ fn resident_memory_follows_the_pages_touched_and_falls_back() {
         };
         let check = |when: &str, bound: usize| {
             let resident = kernel.resident_bytes();
-            std::eprintln!("DBG {seed} {when} {} {}", resident >> 20, bound >> 20);
             assert!(
                 resident <= bound,
                 "seed {seed}, {when}: {resident} bytes, against {bound}"

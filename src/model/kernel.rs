@@ -61,6 +61,7 @@ struct State {
     quirks: Quirks,
     refusal: Refusal,
     has_refused: bool,
+    may_have_kept_contents: bool,
     /// A ledger's server has a copy of all this, and must not use it.
     process: u32,
 }
@@ -86,20 +87,26 @@ impl Kernel {
         STATE.with_borrow(|state| state.quirks)
     }
 
-    /// The bytes of the heap's mappings that have pages of their own, unlike the shared zero page.
+    /// The bytes of the heap's mappings that have pages, other than the shared zero page.
     #[cfg(test)]
     pub fn resident_bytes(&self) -> usize {
-        const PRESENT_AND_EXCLUSIVE: u64 = (1 << 63) | (1 << 56);
-        let (map, page) = (crate::sys::memory::PageMap::open(), pages::page_size());
-        let count = |(&start, &end): (&usize, &usize)| {
-            let mut states = std::vec![0; (end - start) / page];
-            map.read(start / page, &mut states);
-            states
-                .iter()
-                .filter(|&state| !state & PRESENT_AND_EXCLUSIVE == 0)
-                .count()
-        };
-        STATE.with_borrow(|state| state.mapped.iter().map(count).sum::<usize>() * page)
+        let (mut is_the_heaps, mut kib) = (false, 0);
+        for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
+            if let Some(Ok(start)) = line
+                .split_once('-')
+                .map(|it| usize::from_str_radix(it.0, 16))
+            {
+                is_the_heaps = STATE.with_borrow(|state| state.end_of(start).is_some());
+            } else if let Some(rest) = line.strip_prefix("Rss:").filter(|_| is_the_heaps) {
+                kib += rest.trim_end_matches("kB").trim().parse::<usize>().unwrap();
+            }
+        }
+        kib << 10
+    }
+
+    /// Whether it has refused to unmap pages, or to make them writable so that they can be erased.
+    pub fn may_have_kept_contents(&self) -> bool {
+        STATE.with_borrow(|state| state.may_have_kept_contents)
     }
 
     pub fn has_refused(&self) -> bool {
@@ -134,11 +141,13 @@ impl State {
         if number == SYS_mremap && has(libc::MREMAP_FIXED) {
             self.assert_mapped(Span::between(new_start, new_start + new_len), number);
         }
-        if self.refusal.strikes(number) {
-            self.has_refused = true;
-            return Err(Errno(libc::ENOMEM));
-        } else if number == SYS_madvise && self.quirks.ignores_advice {
+        let opens_pages = number == SYS_mprotect && new_len & libc::PROT_WRITE as usize != 0;
+        if number == SYS_madvise && self.quirks.ignores_advice {
             return Ok(0);
+        } else if self.refusal.strikes(number) {
+            self.has_refused = true;
+            self.may_have_kept_contents |= number == SYS_munmap || opens_pages;
+            return Err(Errno(libc::ENOMEM));
         }
         // SAFETY: the heap answers for the call, which changes only the heap's own mappings.
         let result = unsafe { syscall(number, args) }?;
@@ -154,16 +163,17 @@ impl State {
         Ok(result)
     }
 
+    /// The end of the heap's mapping at `address`.
+    fn end_of(&self, address: usize) -> Option<usize> {
+        let (_, &end) = self.mapped.range(..=address).next_back()?;
+        (end > address).then_some(end)
+    }
+
     fn assert_mapped(&self, span: Span, number: c_long) {
         let mut reached = span.start;
         while reached < span.end() {
-            let end = self
-                .mapped
-                .range(..=reached)
-                .next_back()
-                .map(|(_, &end)| end);
-            assert!(end > Some(reached), "call {number} on foreign {span:x?}");
-            reached = end.unwrap();
+            let end = self.end_of(reached);
+            reached = end.unwrap_or_else(|| panic!("call {number} on foreign {span:x?}"));
         }
     }
 

@@ -251,7 +251,8 @@ impl<'a> Program<'a> {
         self.damage.account_for(faults);
         self.assert_edges_were_checked(&block);
         // A slot's mark may have taken the place of one word, but not of two.
-        if block.wiped && block.size() >= 16 && is_readable(block.start) {
+        let must_be_gone = block.wiped && !self.kernel.may_have_kept_contents();
+        if must_be_gone && block.size() >= 16 && is_readable(block.start) {
             assert!(
                 !block.holds(block.filler, block.start, 16),
                 "{block:x?} was not erased"

@@ -332,14 +332,15 @@ pub(super) fn find(name: &[u8]) -> Option<&'static Entry> {
     TABLE.iter().find(|entry| is(name, entry.name))
 }
 
-/// The option that `name` was most likely meant to be: one that contains it, else the fewest edits away.
+/// The option that `name` was most likely meant to be: a near miss or one that contains it,
+/// else the fewest edits away.
 pub(super) fn nearest(name: &[u8]) -> Option<&'static Entry> {
     TABLE.iter().min_by_key(|entry| {
         let edits = edit_distance(name, entry.name);
         let missing = letters(entry.name.as_bytes())
             .count()
             .abs_diff(letters(name).count());
-        (edits > missing, edits)
+        (edits > missing.max(2), edits)
     })
 }
 

@@ -212,7 +212,7 @@ fn a_refusal_names_the_mistake_the_range_and_the_nearest_name() {
     );
     for (typed, meant) in [
         ("neighbor", "neighbour_interval"),
-        ("guard", "guard_ratio"),
+        ("ratio", "guard_ratio"),
         ("log", "log_path"),
         ("canaries", "canary"),
         ("site", "sites"),

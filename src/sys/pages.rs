@@ -161,9 +161,12 @@ unsafe fn map_anonymous(at: Span, access: Access, flags: i32) -> Result<usize, E
 /// # Safety
 /// `span` is empty, or is the caller's and is never used again.
 pub(crate) unsafe fn unmap(span: Span) {
-    if span.len > 0 {
-        // SAFETY: the caller owns the span. Should the call fail, the span is only leaked.
-        let _ = unsafe { memory_call(libc::SYS_munmap, [span.start, span.len]) };
+    // SAFETY: the caller owns the span.
+    unsafe {
+        if span.len > 0 && memory_call(libc::SYS_munmap, [span.start, span.len]).is_err() {
+            // At the limit on mappings, none can be split. The addresses leak, but not the contents.
+            let _ = advise(span, Advice::Discard);
+        }
     }
 }
 

@@ -158,8 +158,9 @@ impl Extent {
                 return Some(());
             }
             self.is_open = false;
-            if self.open.len >= NEVER_ALTERED {
-                pages::restore(self.open).ok()?;
+            if self.open.len >= NEVER_ALTERED && pages::restore(self.open).is_err() {
+                let _ = pages::advise(self.open, Advice::Discard);
+                return None;
             }
             if self.covers[0] == Cover::Markers
                 && pages::advise(self.open, Advice::InstallGuard).is_ok()
@@ -189,11 +190,12 @@ impl Extent {
     }
 }
 
-/// Zeroes accessible pages. The kernel will not drop those that are locked.
+/// Zeroes accessible pages. The kernel will not drop those that are locked, and an emulator may
+/// only say that it has.
 unsafe fn discard(span: Span) {
     // SAFETY: the caller gives the contents up.
     unsafe {
-        if pages::advise(span, Advice::Discard).is_err() {
+        if pages::advise(span, Advice::Discard).is_err() || !pages::heeds(Advice::Discard) {
             bytes::wipe_used_pages(span);
         }
     }

@@ -20,11 +20,11 @@ pub(crate) struct Arena(Lock<Chunks>);
 
 /// Something that keeps the program away from the arena's pages.
 pub(crate) trait Shield: Sync {
-    /// Shields the inaccessible mapping `span`. `sample` is a smaller one that is shielded already.
+    /// Shields the inaccessible mapping `span`. `model` is a smaller one that is shielded already.
     ///
     /// # Safety
     /// Both are the caller's.
-    unsafe fn cover(&self, span: Span, sample: Option<Span>) -> Result<(), Errno>;
+    unsafe fn cover(&self, span: Span, model: Option<Span>) -> Result<(), Errno>;
 
     /// Makes `span` read-only, and readable by all.
     ///

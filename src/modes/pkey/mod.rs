@@ -18,9 +18,9 @@ pub(crate) fn allocate() -> &'static Key {
 }
 
 impl Shield for Key {
-    unsafe fn cover(&self, span: Span, sample: Option<Span>) -> Result<(), Errno> {
+    unsafe fn cover(&self, span: Span, model: Option<Span>) -> Result<(), Errno> {
         // SAFETY: the caller's promise.
-        unsafe { Key::cover(*self, span, sample) }
+        unsafe { Key::cover(*self, span, model) }
     }
 
     unsafe fn publish(&self, span: Span) -> Result<(), Errno> {

@@ -93,7 +93,7 @@ impl Heap {
             // SAFETY: as in `owner`, and a bag's entry names its class.
             let slot = unsafe { Slot::at(&*(entry.record() as *const Bag), class, address) };
             let word = slot.word().load();
-            let from_start = class.offset_of(address).wrapping_sub(word.offset());
+            let from_start = class.locate(address).1.wrapping_sub(word.offset());
             fits(word, word.size(), from_start)
         } else if !entry.has(Entry::LARGE | Entry::FORMER_BAG) {
             true

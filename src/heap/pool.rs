@@ -1,9 +1,11 @@
 //! The vacant slots of one class and partition in one shard: candidates, and a queue behind them.
 
+use core::mem;
+
 use super::Heap;
 use super::cache::{Local, MOST_IN_BULK};
 use super::class::SizeClass;
-use super::ledger::{BagId, Urge};
+use super::ledger::BagId;
 use super::slot::{PoolKey, Vacant};
 use super::space::{Ring, Stack};
 use crate::settings::Quarantine;
@@ -14,6 +16,7 @@ const FULL_QUARANTINE_SIZE: usize = 128;
 const BULK_BYTES: usize = 16 << 10;
 /// A pool that has drawn fewer slots than this has seen little use.
 const LITTLE_USE: usize = 256;
+const TICKS_BETWEEN_TRIMS: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shape {
@@ -43,14 +46,17 @@ pub(super) struct Pool {
     pub queue: Ring<Vacant>,
     /// How many at the back of the queue have yet to finish their wait.
     waiting: usize,
+    /// The slots that it had when the process was forked. They are only ever given back.
+    inherited: Option<(Stack<Vacant>, Ring<Vacant>)>,
     /// The bag that the ledger last lent from.
     claim: Option<BagId>,
     drawn: usize,
     /// Until it has drawn this many, a slot may well lie on a page that is not resident.
     cold_until: usize,
-    /// Bytes that it has taken from the ledger, less those given back.
-    borrowed: usize,
-    /// `drawn` when the heap was last trimmed, unless the pool has shrunk since.
+    /// Slots that it has taken from the ledger since it was last drained, less those given back.
+    borrowed: isize,
+    most_borrowed: isize,
+    /// When it was last drained by a trim, on the heap's clock.
     trimmed_at: Option<usize>,
 }
 
@@ -110,8 +116,12 @@ impl Pool {
 
     /// Whether it has taken more than its candidates need, and so will use a new bag whole.
     pub fn is_growing(&self) -> bool {
-        let class = self.key.class;
-        self.borrowed >= self.shape.candidates * class.slot_size() + class.bag_len()
+        self.borrowed >= self.usual_stock()
+    }
+
+    /// Its candidates, and a bag more.
+    fn usual_stock(&self) -> isize {
+        (self.shape.candidates + self.key.class.slots_in_bag()) as isize
     }
 
     /// Queues freed slots, and returns to the ledger those that the pool has no use for.
@@ -135,21 +145,20 @@ impl Pool {
     #[inline(never)]
     fn give_back(&mut self, heap: &Heap, local: &mut Local) {
         let (count, class) = (self.spare() - self.shape.bulk, self.key.class);
-        self.borrowed = self.borrowed.saturating_sub(count * class.slot_size());
-        (self.trimmed_at, self.shape) = (None, heap.shape(class, self.drawn >= LITTLE_USE));
-        let mut ledger = heap.ledger(class);
-        ledger.give(local, self.queue.take_front(count));
-        heap.release(&mut ledger, local, Urge::Surplus);
+        self.borrowed -= count as isize;
+        heap.ledger(class).give(local, self.queue.take_front(count));
     }
 
-    /// Draws up to `count` slots, each from a full set of candidates, and passes them to `each`.
+    /// Moves up to `count` slots to `drawn`, which is empty and has room for them. Each is chosen from
+    /// a full set of candidates.
     #[inline(always)]
     pub fn draw(
         &mut self,
         heap: &Heap,
         local: &mut Local,
-        (count, supply): (usize, Supply),
-        mut each: impl FnMut(Vacant, &mut Local),
+        drawn: &mut Stack<Vacant>,
+        count: usize,
+        supply: Supply,
     ) {
         let comes_of_age = self.drawn < LITTLE_USE && self.drawn + count >= LITTLE_USE;
         if comes_of_age {
@@ -159,19 +168,16 @@ impl Pool {
         if self.spare() < count || self.candidates.len() < self.shape.candidates {
             self.borrow(heap, local, count, supply);
             if self.spare() == 0 || self.candidates.len() < self.shape.candidates {
-                if supply == Supply::Whatever
-                    && let Some(slot) = self.draw_any(local)
-                {
-                    each(slot, local);
+                if supply == Supply::Whatever {
+                    drawn.extend(self.draw_any(local).into_iter());
                 }
                 return;
             }
         }
         let (count, candidates) = (count.min(self.spare()), &mut *self.candidates);
-        for next in self.queue.take_front(count) {
-            let place = &mut candidates[local.random.below(candidates.len())];
-            each(core::mem::replace(place, next), local);
-        }
+        let places = local.random.many_below(candidates.len(), count);
+        let pairs = places.zip(self.queue.take_front(count));
+        drawn.extend(pairs.map(|(place, next)| mem::replace(&mut candidates[place], next)));
     }
 
     /// Draws from whatever is left.
@@ -190,12 +196,9 @@ impl Pool {
     fn borrow(&mut self, heap: &Heap, local: &mut Local, count: usize, supply: Supply) {
         let (wanted, key) = (self.shape.candidates, self.key);
         let _ = self.candidates.grow_to(wanted, heap.arena);
-        let mut waited = self.queue.len() - self.waiting;
-        self.candidates.fill_to(wanted, || {
-            waited = waited.checked_sub(1)?;
-            self.queue.pop_front()
-        });
         let room = wanted.min(self.candidates.capacity());
+        let waited = self.spare().min(room.saturating_sub(self.candidates.len()));
+        self.candidates.extend(self.queue.take_front(waited));
         let mut ledger = heap.ledger(key.class);
         while self.candidates.len() < room || self.spare() < count {
             let for_candidates = room.saturating_sub(self.candidates.len());
@@ -207,27 +210,49 @@ impl Pool {
             let Some(mut lot) = ledger.take(local, key, &mut self.claim, most, supply) else {
                 return;
             };
-            self.borrowed += lot.len() * key.class.slot_size();
+            self.borrowed += lot.len() as isize;
+            self.most_borrowed = self.most_borrowed.max(self.borrowed);
             self.cold_until = self.drawn + 4 * wanted;
-            self.candidates.fill_to(room, || lot.next());
+            self.candidates.extend(lot.by_ref().take(for_candidates));
             lot.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
         }
     }
 
-    /// Whether it has served calls since the last trim, and none of its slots has fallen idle.
-    /// Emptying it would only make the program fault the same pages in again.
-    pub fn outlasts_trim(&mut self) -> bool {
-        let before = self.trimmed_at.replace(self.drawn);
-        before.is_some_and(|drawn| drawn != self.drawn)
+    /// Whether a trim is to leave it alone: it was trimmed a moment ago, and has not shrunk since.
+    /// Emptying it again would only make the program fault the same pages in.
+    pub fn outlasts_trim(&mut self, now: usize) -> bool {
+        let is_recent = self
+            .trimmed_at
+            .is_some_and(|then| now < then + TICKS_BETWEEN_TRIMS);
+        let has_shrunk = self.most_borrowed - self.borrowed > self.usual_stock();
+        if has_shrunk || !is_recent {
+            self.trimmed_at = Some(now);
+        }
+        is_recent && !has_shrunk
+    }
+
+    /// For a forked child. The slots lie scattered, and using one would copy its whole page.
+    pub fn set_slots_aside(&mut self) {
+        if self.inherited.is_none() {
+            self.inherited = Some((mem::take(&mut self.candidates), mem::take(&mut self.queue)));
+            (self.waiting, self.borrowed) = (0, 0);
+        }
     }
 
     /// Returns every slot to the ledger.
     pub fn drain(&mut self, heap: &Heap, local: &mut Local) {
-        if self.candidates.len() + self.queue.len() > 0 {
-            let (mut ledger, queued) = (heap.ledger(self.key.class), self.queue.len());
-            ledger.give(local, self.candidates.drain());
-            ledger.give(local, self.queue.take_front(queued));
-            (self.waiting, self.borrowed, self.claim) = (0, 0, None);
+        let mut give = |candidates: &mut Stack<Vacant>, queue: &mut Ring<Vacant>| {
+            if candidates.len() + queue.len() > 0 {
+                let mut ledger = heap.ledger(self.key.class);
+                ledger.give(local, candidates.drain());
+                ledger.give(local, queue.take_front(usize::MAX));
+            }
+        };
+        give(&mut self.candidates, &mut self.queue);
+        if let Some((mut candidates, mut queue)) = self.inherited.take() {
+            give(&mut candidates, &mut queue);
         }
+        (self.waiting, self.claim) = (0, None);
+        (self.borrowed, self.most_borrowed) = (0, 0);
     }
 }

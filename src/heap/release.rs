@@ -19,9 +19,9 @@ impl Heap {
             self.hand_in(&mut cache.local, freed);
         }
         for shard in self.shards.all {
-            shard
-                .lock()
-                .drain(self, &mut cache.local, |pool| pool.outlasts_trim());
+            shard.lock().drain(self, &mut cache.local, |pool| {
+                pool.outlasts_trim(self.shards.now())
+            });
         }
         self.release_everywhere(&mut cache.local, Urge::Pages) | self.drop_recycled_pages()
     }
@@ -60,21 +60,28 @@ impl Heap {
         had_pages || regions.mapped() < before
     }
 
-    /// Empties every pool, and unmaps all that it can. False if `needed` bytes cannot be had.
-    pub fn reclaim(&self, cache: &mut Cache, needed: usize) -> bool {
-        let mapped = self.regions().mapped();
-        if !pages::would_grant(needed.saturating_sub(mapped)) {
-            return false;
-        }
+    /// Empties every pool, and unmaps all that it can. False if that was nothing.
+    pub fn reclaim(&self, cache: &mut Cache) -> bool {
         self.empty_lists(cache);
         for shard in self.shards.all {
             shard.lock().drain(self, &mut cache.local, |_| false);
         }
-        self.give_up_idle_space(&mut cache.local);
-        true
+        self.give_up_idle_space(&mut cache.local)
     }
 
-    pub(super) fn release_everywhere(&self, local: &mut Local, urge: Urge) -> bool {
+    #[inline(never)]
+    pub(super) fn release_surplus(&self, local: &mut Local) {
+        let books = core::mem::take(&mut local.chores.surplus_books);
+        for number in (0..BOOKS).filter(|number| (books >> number) & 1 != 0) {
+            self.release(
+                &mut self.ledger(SizeClass::numbered(number)),
+                local,
+                Urge::Surplus,
+            );
+        }
+    }
+
+    fn release_everywhere(&self, local: &mut Local, urge: Urge) -> bool {
         let classes = SizeClass::all().take(BOOKS);
         classes.fold(false, |any, class| {
             any | self.release(&mut self.ledger(class), local, urge)
@@ -83,7 +90,7 @@ impl Heap {
 
     /// False if no page was released.
     #[inline(never)]
-    pub(super) fn release(&self, ledger: &mut Ledger, local: &mut Local, urge: Urge) -> bool {
+    fn release(&self, ledger: &mut Ledger, local: &mut Local, urge: Urge) -> bool {
         let (mut any, is_forbidden) = (false, self.shared.keeps_pages.load(Relaxed));
         while !(urge == Urge::Surplus && is_forbidden)
             && let Some(bag) = ledger.release(urge, &mut local.slots)
@@ -127,10 +134,8 @@ impl Heap {
             #[inline(always)]
             |checks| {
                 for slot in bag.slots_in(span) {
-                    if self.is_suspect(checks, slot, Depth::Released)
-                        && let Some(fault) = self.inspect_slot(slot, Depth::Released)
-                    {
-                        self.record(local, fault);
+                    if self.is_suspect(checks, slot, Depth::Released) {
+                        self.inspect_as_inspector(local, slot, Depth::Released);
                     }
                     let word = slot.word().load();
                     if word.state() == State::Free {

@@ -8,7 +8,6 @@ use crossbeam_utils::CachePadded;
 use super::Heap;
 use super::cache::Local;
 use super::class::{CLASS_COUNT, SizeClass};
-use super::ledger::Urge;
 use super::pool::Pool;
 use super::slot::{PoolKey, Vacant};
 use super::space::{Arena, Directory};
@@ -47,6 +46,11 @@ impl Shards {
         })
     }
 
+    #[inline(always)]
+    pub fn now(&self) -> usize {
+        self.clock.load(Relaxed)
+    }
+
     /// The shard that serves this thread's calls for `class`.
     #[inline(always)]
     pub fn lock(&self, local: &mut Local, class: SizeClass) -> Guard<'_, Shard> {
@@ -56,7 +60,7 @@ impl Shards {
         };
         let guard = self.all.get(number).and_then(|shard| shard.try_lock());
         let mut guard = guard.unwrap_or_else(|| self.move_on(local, number));
-        guard.used_at = Some(self.clock.load(Relaxed));
+        guard.used_at = Some(self.now());
         guard
     }
 
@@ -122,8 +126,6 @@ impl Heap {
                 .is_some()
         {
             shard.drain(self, local, |_| false);
-            drop(shard);
-            self.release_everywhere(local, Urge::Surplus);
         }
     }
 }

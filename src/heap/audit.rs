@@ -7,7 +7,7 @@ impl Heap {
     /// Takes back all that is idle, and returns the bytes of the slots that are on loan even so,
     /// and vacant. Every cache but `cache` is idle. A keeper's books are not looked at.
     pub fn audit(&self, cache: &mut Cache) -> usize {
-        self.reclaim(cache, 0);
+        self.reclaim(cache);
         let mut vacant_bytes = 0;
         for bag in self.bags() {
             let ledger = self.ledger(bag.key.class);

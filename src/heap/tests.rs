@@ -185,7 +185,7 @@ fn a_write_to_a_released_slot_is_reported_before_its_bag_is_unmapped() {
         assert_eq!(program.slot(victim).word().load().state(), State::Fresh);
         is_buggy.then(|| program.spoil(victim));
         program.free(&[keeper]);
-        program.heap.reclaim(program.cache, 0);
+        program.heap.reclaim(program.cache);
         let expected = Vec::from_iter(is_buggy.then_some((FaultKind::WriteAfterFree, victim)));
         assert_eq!(program.faults(), expected);
         assert_eq!(program.heap.is_in_region(victim), is_buggy);
@@ -248,7 +248,7 @@ fn a_retired_slot_never_returns_to_use() {
             assert!(!blocks.iter().any(|&block| slot.contains(block)));
             program.free(&blocks);
             // This would unmap the bag, and the next round would make it as new.
-            program.heap.reclaim(program.cache, 0);
+            program.heap.reclaim(program.cache);
         }
         assert_eq!(program.faults().len(), 1);
         assert_eq!(program.slot(block[0]).word().load().state(), State::Retired);

@@ -6,7 +6,7 @@ use core::sync::atomic::AtomicUsize;
 
 use super::class::SizeClass;
 use super::slot::{Ready, Slot, Vacant};
-use super::space::Regions;
+use super::space::{Regions, Stack};
 use super::{Cache, Heap, Ledger};
 
 impl Heap {
@@ -19,13 +19,12 @@ impl Heap {
     /// # Safety
     /// None: the result is there to damage the heap.
     pub unsafe fn forge_ready(&self, slot: Slot) -> Ready {
-        let class = slot.bag().key.class;
+        let (class, mut list) = (slot.bag().key.class, Stack::default());
+        list.grow_to(1, self.arena).unwrap();
         // SAFETY: as just said.
-        unsafe { Vacant::new(slot.bag(), slot.index()) }.make_ready(
-            class,
-            self.checks(class),
-            |_| 0,
-        )
+        let slots = [unsafe { Vacant::new(slot.bag(), slot.index()) }].into_iter();
+        Ready::prepare(&mut list, slots, (class, self.checks(class)), |_| 0);
+        list.pop().unwrap()
     }
 
     /// Words from which the canaries could be worked out.

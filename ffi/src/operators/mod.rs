@@ -43,17 +43,12 @@ fn new_or(
     form: impl Fn() -> Form,
     slow: impl FnOnce(usize) -> *mut c_void,
 ) -> *mut c_void {
+    if binding::is_direct()
+        && let Some(block) = fast::allocate(Request::new(size).family(form().family()))
     {
-        let request = Request::new(size).family(form().family());
-        match if binding::is_direct() {
-            fast::allocate(request)
-        } else {
-            None
-        } {
-            Some(block) => block.as_ptr().cast(),
-            None => slow(size),
-        }
+        return block.as_ptr().cast();
     }
+    slow(size)
 }
 
 /// # Safety
@@ -65,11 +60,9 @@ unsafe fn delete_or(
     claim: impl Fn(usize) -> Claim,
     slow: impl FnOnce(*mut c_void, usize),
 ) {
-    {
-        // SAFETY: the caller's promise.
-        if !binding::is_direct() || unsafe { fast::free(block.cast(), claim(size)) }.is_none() {
-            slow(block, size);
-        }
+    // SAFETY: the caller's promise.
+    if !binding::is_direct() || unsafe { fast::free(block.cast(), claim(size)) }.is_none() {
+        slow(block, size);
     }
 }
 

@@ -183,7 +183,9 @@ impl Ready {
             list.pop().unwrap_unchecked();
             let live = Word::new(State::Live(request.family), start - slot.span.start, size);
             witness.observe(slot, key, Custody::Pool(word), Custody::Program(live));
-            mark.inspect(|mark| mark.remove());
+            if let Some(mark) = mark {
+                mark.remove();
+            }
             if request.zeroed && !checks.wipe {
                 bytes::wipe_used_pages(block.span());
             }
@@ -337,10 +339,17 @@ impl<'a> Live<'a> {
     #[inline(always)]
     pub fn take_back(self, witness: &impl Witness) -> Vacant {
         let mark = self.checks.mark_of(self.block(), || self.tag);
-        // SAFETY: the slot is `Busy`.
-        self.end(State::Free, witness, || {
-            _ = mark.inspect(|mark| unsafe { mark.write() })
-        })
+        self.end(
+            State::Free,
+            witness,
+            #[inline(always)]
+            || {
+                if let Some(mark) = mark {
+                    // SAFETY: the slot is `Busy`.
+                    unsafe { mark.write() }
+                }
+            },
+        )
     }
 
     /// As `take_back`, but gives the slot's pages to the kernel.

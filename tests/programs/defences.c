@@ -33,6 +33,11 @@ static void flip(char *byte) {
     if (GUILTY) *(volatile char *)blamed(byte) ^= 1;
 }
 
+// A `memset` that is not checked, so that the bug is left for other defences to find.
+static void fill(volatile char *bytes, char value, size_t size) {
+    while (size--) *bytes++ = value;
+}
+
 static int is_readable(const void *address) {
     static int ends[2];
     char byte;
@@ -211,7 +216,7 @@ static void write_after_free(void) {
 static void fill_after_free(void) {
     char *block = victim();
     free(block);
-    if (GUILTY) memset(block, MANY, SIZE);
+    if (GUILTY) fill(block, MANY, SIZE);
     reuse(block);
 }
 
@@ -236,7 +241,7 @@ static void write_before_hand_in(void) {
 static void null_after_free(void) {
     char *block = victim();
     free(block);
-    if (GUILTY) memset(block + (SIZE / 2 & -8), 0, SIZE < 8 ? SIZE : 8);
+    if (GUILTY) fill(block + (SIZE / 2 & -8), 0, SIZE < 8 ? SIZE : 8);
     reuse(block);
 }
 
@@ -410,7 +415,7 @@ static void outlives_a_flood(void) {
     char **blocks = sorted_blocks(MANY);
     for (size_t i = 0; i < MANY; i++) {
         uintptr_t first = (uintptr_t)blocks[i] & -PAGE, end = (uintptr_t)blocks[i] + SIZE + PAGE - 1 & -PAGE;
-        memset((char *)first, 'A', end - first);
+        fill((char *)first, 'A', end - first);
     }
     for (size_t i = 0; i < MANY; i++) EXPECT(malloc_usable_size(blocks[i]) == SIZE), free(blocks[i]);
     blocks = sorted_blocks(MANY);

@@ -145,7 +145,10 @@ impl<'a> Ledger<'a> {
         claim: &mut Option<BagId>,
         most: usize,
         supply: Supply,
-    ) -> Option<impl ExactSizeIterator<Item = Vacant> + use<'l>> {
+    ) -> Option<(
+        &'static Bag,
+        impl ExactSizeIterator<Item = Vacant> + use<'l>,
+    )> {
         let pool = self.stock(key)?.id?;
         let lot = loop {
             let out = &mut local.indices[..most.min(MOST_IN_BULK)];
@@ -162,7 +165,7 @@ impl<'a> Ledger<'a> {
         let bag = self.bag(*claim.insert(lot.bag))?;
         // SAFETY: a book lends only slots that exist, and that nobody has.
         let vacant = move |&index: &u16| unsafe { Vacant::new(bag, index.into()) };
-        Some(local.indices[..lot.count].iter().map(vacant))
+        Some((bag, local.indices[..lot.count].iter().map(vacant)))
     }
 
     /// Returns slots of this book's classes.

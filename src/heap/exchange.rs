@@ -10,9 +10,11 @@ use super::shard::{CALLS_IN_A_TICK, Shard};
 use super::slot::{Depth, PoolKey, Ready, Slot, Vacant};
 use super::space::Stack;
 use crate::settings::Wipe;
+use crate::sys::pages::round_down;
+use crate::sys::prefetch;
 
 /// A list holds about this much, so a big slot travels alone.
-const BATCH_BYTES: usize = 4 << 10;
+const BATCH_BYTES: usize = 8 << 10;
 /// A thread adds its count of bytes to the heap's when it has come this far.
 const UNTOLD_BYTES: usize = 16 << 10;
 
@@ -53,15 +55,19 @@ impl Heap {
         let (is_cold, is_growing) = (pool.is_cold(), pool.is_growing());
         drop(shard);
 
+        cache
+            .passing
+            .last()
+            .inspect(|first| first.slot().prefetch());
         self.prepare(local, class, &mut cache.passing, ready);
-        let slots = ready.iter().map(|ready| ready.vacant().slot());
+        let slots = ready.iter().map(Ready::slot);
         if class.is_big() {
             slots.for_each(|slot| self.place_guards(slot.bag(), &mut local.random));
         } else if is_cold && class.is_small() {
             slots.for_each(|slot| self.fault_in(slot, is_growing));
         }
         self.count_out(local, (ready.len() * class.slot_size()) as isize);
-        self.visit_neighbours(local, ready.len(), |index| ready[index].vacant().slot());
+        self.visit_neighbours(local, ready.len(), |index| ready[index].slot());
         (!ready.is_empty()).then_some(())
     }
 
@@ -102,6 +108,7 @@ impl Heap {
         let (class, local) = (slot.bag().key.class, &mut cache.local);
         let freed = &mut cache.freed[class.index()];
         if class.is_small() && freed.room().is_none() {
+            self.fetch_ahead(class, freed);
             self.hand_in(local, freed);
             let _ = freed.grow_to(
                 Self::next_capacity(local, class, freed.capacity()),
@@ -114,6 +121,23 @@ impl Heap {
             room.put(slot);
             local.chores.last_alone = class;
             self.hand_in(local, &mut cache.passing);
+        }
+    }
+
+    /// Blocks that were allocated in order lie shuffled, which defeats the processor's own
+    /// prefetching when the program frees them in order. So each free fetches for those around it.
+    #[inline(never)]
+    fn fetch_ahead(&self, class: SizeClass, freed: &[Vacant]) {
+        const FITS_THE_CACHES: isize = 2 << 20;
+        const LINES: usize = 8;
+        let shares_bag = |pair: &&[Vacant]| core::ptr::eq(pair[0].bag(), pair[1].bag());
+        if self.shared.bytes_out.load(Relaxed) > FITS_THE_CACHES
+            && 3 * freed.windows(2).filter(shares_bag).count() > freed.len()
+        {
+            for slot in freed.iter().map(Vacant::slots_of(class)) {
+                let first = round_down(slot.span().start, LINES * 64);
+                (0..LINES).for_each(|line| prefetch(first + line * 64));
+            }
         }
     }
 

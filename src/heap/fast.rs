@@ -58,6 +58,7 @@ impl Heap {
         claim: Claim,
         witness: &impl Witness,
     ) -> Option<()> {
+        claim.prefetch(address);
         let entry = self.map.get(address);
         // Only small classes ever have room here, and only a mapped bag's entry names one.
         let room = cache.freed[SizeClass::numbered(entry.0).index()].room()?;
@@ -75,6 +76,7 @@ impl Heap {
         size: usize,
         witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
+        claim.prefetch(address);
         let entry = self.map.get(address);
         let class = SizeClass::numbered(entry.0).index();
         cache.freed[class].room()?;

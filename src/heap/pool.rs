@@ -207,12 +207,17 @@ impl Pool {
                 return;
             }
             let most = for_candidates + for_queue;
-            let Some(mut lot) = ledger.take(local, key, &mut self.claim, most, supply) else {
+            let Some((bag, lot)) = ledger.take(local, key, &mut self.claim, most, supply) else {
                 return;
             };
             self.borrowed += lot.len() as isize;
             self.most_borrowed = self.most_borrowed.max(self.borrowed);
-            self.cold_until = self.drawn + 4 * wanted;
+            if !bag.is_all_populated() {
+                self.cold_until = self.drawn + 4 * wanted;
+            }
+            // Now they lie in order. They will be drawn in none that the processor could foresee.
+            let slot_of = Vacant::slots_of(key.class);
+            let mut lot = lot.inspect(|slot| slot_of(slot).prefetch());
             self.candidates.extend(lot.by_ref().take(for_candidates));
             lot.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
         }

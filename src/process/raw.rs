@@ -72,8 +72,6 @@ fn allocate_in(runtime: &'static Runtime, request: Request) -> Option<NonNull<u8
 #[inline(never)]
 pub unsafe fn free(block: *mut u8, claim: Claim) {
     if let Some(runtime) = start::runtime(&BASE) {
-        // No load starts while a key is being unlocked, so these start before.
-        claim.prefetch(block as usize);
         history::before_freeing(runtime, block);
         // SAFETY: as in `allocate_in`, and the caller's promise.
         unsafe {

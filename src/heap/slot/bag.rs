@@ -10,6 +10,7 @@ use crate::heap::class::{MAX_BAG_BYTES, SizeClass};
 use crate::heap::ledger::{BagId, Enrolment, PoolId};
 use crate::heap::space::Arena;
 use crate::sys::pages::Span;
+use crate::sys::prefetch;
 
 /// Names a pool. Addresses never pass from one partition to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,6 +109,10 @@ impl Bag {
     #[inline(always)]
     pub fn page_bit(address: usize) -> u16 {
         1 << (address / 4096 % 16)
+    }
+
+    pub fn is_all_populated(&self) -> bool {
+        self.populated.load(Relaxed) == u16::MAX
     }
 
     pub fn is_populated(&self, page: Span) -> bool {
@@ -279,6 +284,14 @@ impl Slot {
     pub fn is_accessible(self, page: usize) -> bool {
         let is_whole = self.index > 0 && self.span.end() <= self.bag.span().end();
         is_whole && !self.bag.has_guard_in(self.span, page)
+    }
+
+    /// Starts loading its word and its two ends.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch(self.word() as *const WordCell as usize);
+        prefetch(self.span.start);
+        prefetch(self.span.end() - 1);
     }
 
     /// The block that `word` describes.

@@ -16,8 +16,8 @@ use crate::heap::crypto::Tag;
 use crate::heap::ledger::Loan;
 use crate::heap::space::Stack;
 use crate::heap::{Block, Claim, Fault, Request};
+use crate::sys;
 use crate::sys::pages::{self, Span};
-use crate::sys::{self, prefetch};
 
 /// Who has a slot.
 #[derive(Clone, Copy)]
@@ -98,8 +98,7 @@ pub(crate) struct Ready {
 }
 
 impl Ready {
-    /// Gets slots of `class` ready, each for a block at the `offset` chosen for it, and starts to
-    /// load them.
+    /// Gets slots of `class` ready, each for a block at the `offset` chosen for it.
     #[inline(always)]
     pub fn prepare(
         list: &mut Stack<Self>,
@@ -114,9 +113,6 @@ impl Ready {
                 let slot = slot_of(&vacant);
                 let offset = offset(slot.span);
                 let address = slot.span.start + offset;
-                prefetch(slot.word() as *const _ as usize);
-                prefetch(slot.span.start);
-                prefetch(slot.span.end() - 1);
                 Self {
                     vacant,
                     address,
@@ -137,6 +133,16 @@ impl Ready {
         &self.vacant
     }
 
+    #[inline(always)]
+    pub fn slot(&self) -> Slot {
+        let (start, len) = (self.address - self.offset as usize, self.slot_size as usize);
+        Slot {
+            bag: self.vacant.bag(),
+            index: self.vacant.index(),
+            span: Span { start, len },
+        }
+    }
+
     /// Verifies the last slot of `list`, and puts a block in it. `None`, with nothing changed, if
     /// there is none, or if it is damaged, retired or being inspected.
     ///
@@ -151,15 +157,7 @@ impl Ready {
         witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
         let ready = list.last()?;
-        let (start, len) = (
-            ready.address - ready.offset as usize,
-            ready.slot_size as usize,
-        );
-        let slot = Slot {
-            bag: ready.vacant.bag(),
-            index: ready.vacant.index(),
-            span: Span { start, len },
-        };
+        let slot = ready.slot();
         let (start, size, canary) = (ready.address, request.size, ready.canary);
         let (block, word) = (Block { start, size }, slot.word().load());
         let mark = checks.mark_in(slot, word);
@@ -181,6 +179,10 @@ impl Ready {
                 return None;
             }
             list.pop().unwrap_unchecked();
+            // One at a time, so that the loads overlap the program's own work.
+            if let Some(next) = list.last() {
+                next.slot().prefetch();
+            }
             let live = Word::new(State::Live(request.family), start - slot.span.start, size);
             witness.observe(slot, key, Custody::Pool(word), Custody::Program(live));
             if let Some(mark) = mark {

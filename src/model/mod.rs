@@ -2,6 +2,7 @@
 //!
 //! Any bytes are a script: options, a seed, and a program's calls. The script runs on a heap of its
 //! own, and panics where the heap breaks a promise. None of this is in an ordinary build.
+//! With `GUARDER_TEST_TRACE` set, a script prints each step before it takes it.
 
 #![allow(unsafe_code)]
 
@@ -39,6 +40,9 @@ pub fn run(bytes: &[u8], trouble: Trouble) {
         return;
     };
     let setup = Setup::decode(setup, trouble);
+    let is_traced = std::env::var_os("GUARDER_TEST_TRACE").is_some();
+    let trace = |event: &dyn core::fmt::Debug| _ = is_traced.then(|| std::eprintln!("{event:?}"));
+    trace(&setup);
     let kernel = Kernel::stand_in(setup.quirks);
     if trouble == Trouble::Refusals {
         kernel.plan(setup.first_refusal);
@@ -49,7 +53,9 @@ pub fn run(bytes: &[u8], trouble: Trouble) {
         return assert!(kernel.has_refused(), "no heap for {setup:?}");
     };
     for step in steps.as_chunks().0 {
-        program.take(Step::decode(step, trouble));
+        let step = Step::decode(step, trouble);
+        trace(&step);
+        program.take(step);
     }
     program.finish();
 }

@@ -138,9 +138,10 @@ impl Heap {
         let block = held.record.block();
         held.word = Word::new(State::Live(request.family), 0, 0);
         self.shared.large.count(local, 1, block.size as isize);
-        // SAFETY: the open pages are accessible, and do not lie at zero.
+        // SAFETY: the room is accessible, and does not lie at zero.
         unsafe {
-            self.large_checks().arm_within(block, held.extent.open);
+            self.large_checks()
+                .arm_within(block, held.extent.room(self.page));
             held.restore(&self.seams);
             NonNull::new_unchecked(block.start as *mut u8)
         }

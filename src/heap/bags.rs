@@ -26,6 +26,11 @@ impl Heap {
         // SAFETY: the span has just been mapped for this bag.
         unsafe { bag.settle(span.start) };
         self.choose_usable_slots(bag, local);
+        // A bag that lends nothing would never be given back.
+        while local.slots.is_empty() {
+            bag.guards.clear();
+            self.choose_usable_slots(bag, local);
+        }
         drop(no_inspector);
         let entry = Entry::new(bag, Entry::BAG | Entry::IN_REGION | key.class.index());
         // SAFETY: the span is the bag's, and the entry says that its record is one.

@@ -266,10 +266,12 @@ fn a_bag_header_that_points_at_another_bag() {
 #[test]
 fn a_ledger_that_is_told_a_live_slot_is_free() {
     let attack: Attack = |victim| {
-        let block = victim.allocate_many(SMALL, 1000)[0];
-        let slot = victim.slot_of(block);
-        assert!(!victim.give_back(slot));
-        victim.erase(slot);
+        // A bag lends again only when enough of its slots are back.
+        for &block in &victim.allocate_many(SMALL, 1000)[..200] {
+            let slot = victim.slot_of(block);
+            assert!(!victim.give_back(slot));
+            victim.erase(slot);
+        }
         victim.allocate_many(SMALL, 20_000);
     };
     check(attack, OVERLAP);

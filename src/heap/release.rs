@@ -29,6 +29,7 @@ impl Heap {
     /// From now on, gives pages back only to `trim`, or at a limit.
     pub fn keep_pages(&self) {
         self.shared.keeps_pages.store(true, Relaxed);
+        self.regions().prepare_ahead();
     }
 
     /// Faults in every bag and large block. `mlockall` stops at a mapping's first guard marker.
@@ -67,6 +68,16 @@ impl Heap {
             shard.lock().drain(self, &mut cache.local, |_| false);
         }
         self.give_up_idle_space(&mut cache.local)
+    }
+
+    /// Unmaps the bags that `reclaim` leaves, since other threads' lists have slots of them.
+    ///
+    /// # Safety
+    /// The heap is not used again.
+    pub unsafe fn unmap_bags(&self) {
+        // SAFETY: the caller's promise.
+        self.bags()
+            .for_each(|bag| unsafe { pages::unmap(bag.span()) });
     }
 
     #[inline(never)]

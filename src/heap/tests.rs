@@ -272,3 +272,28 @@ fn an_alignment_of_zero_is_refused() {
         None
     );
 }
+
+/// The page after such a block is checked in the guard's place, and the canary reaches into it.
+#[test]
+fn a_snug_block_that_could_get_no_guard_has_its_whole_canary() {
+    for is_buggy in [false, true] {
+        let mut program = Program::start("guard_markers=off,guard_side=after", 0);
+        program.heap.guards.count_mappings(1 << 20);
+        let block = (program.heap).allocate(program.cache, Request::new(4090), Purpose::Snug);
+        let block = block.unwrap().addr().get();
+        assert!(pages::is_readable(block + 4096));
+        is_buggy.then(|| program.spoil(block + 4096));
+        program.free(&[block]);
+        let expected = Vec::from_iter(is_buggy.then_some((FaultKind::Overflow, block + 4096)));
+        assert_eq!(program.faults(), expected);
+    }
+}
+
+#[test]
+fn no_bag_is_left_with_only_guards_and_unused_slots() {
+    let mut program = Program::start("guard_ratio=1/2,overprovision=1/2", 0);
+    let blocks = program.allocate(100_000, 100);
+    program.free(&blocks);
+    program.heap.reclaim(program.cache);
+    assert_eq!(program.heap.mapped_bytes(), 0);
+}

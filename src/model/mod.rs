@@ -16,6 +16,8 @@ mod program;
 mod script;
 #[cfg(test)]
 mod tampering;
+#[cfg(test)]
+mod threads;
 
 use self::calls::Process;
 use self::kernel::Kernel;

@@ -23,6 +23,7 @@ from harness.cli import Choices
 from harness.output import FAILED, progress, table
 
 PAGE = build.ROOT / "docs/security.md"
+PAPERS = build.ROOT / "docs/papers.md"
 PHASES = ["start", "steady", "grown", "emptied"]
 SIZES = [16, 100, 1000, 4096, 30_000, 200_000]
 LARGE = 3_000_000
@@ -33,7 +34,7 @@ HARM = 3  # the exit status of a probe whose bug reached another block
 
 def paper(name: str) -> Allocator:
     """Guarder under the option string that the manual gives for a paper."""
-    (options,) = re.findall(rf"^\| {name} \| `([^`]+=[^`]+)` \|", PAGE.read_text(), re.MULTILINE)
+    (options,) = re.findall(rf"^\| {name} \| `([^`]+=[^`]+)` \|", PAPERS.read_text(), re.MULTILINE)
     return allocators.guarder(f"as {name}", options)
 
 

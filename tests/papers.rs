@@ -12,7 +12,7 @@ const HARM: Option<i32> = Some(3);
 
 fn options_of(paper: &str) -> &'static str {
     let row = format!("| {paper} | `");
-    let mut lines = include_str!("../docs/security.md").lines();
+    let mut lines = include_str!("../docs/papers.md").lines();
     let rest = lines.find_map(|line| line.strip_prefix(&row));
     rest.and_then(|rest| rest.split('`').next()).expect(paper)
 }

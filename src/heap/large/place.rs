@@ -11,7 +11,7 @@ use crate::settings::GuardSide;
 use crate::sys::pages::{self, Access, Span, round_down, round_up};
 
 /// A carved extent that is longer than this is unmapped once its block is freed.
-const LONGEST_KEPT: usize = 1 << 20;
+pub(super) const LONGEST_KEPT: usize = 1 << 20;
 /// Placing an extent costs time and metadata in proportion to its length, even if it then cannot be
 /// mapped. From this size up, the kernel is asked first.
 const DOUBTFUL: usize = 1 << 32;
@@ -241,7 +241,8 @@ impl Heap {
         held.word = held.word.with(held.word.state_when_freed());
         // SAFETY: the extent is held, and has no block.
         unsafe {
-            if held.extent.span.len > LONGEST_KEPT {
+            // A kernel that ignores hints would offer the addresses again before their wait is over.
+            if held.extent.span.len > LONGEST_KEPT && self.regions().can_own_unmapped() {
                 self.unmap_carved(held);
             }
             if held.extent.close(self.guards, &mut local.random).is_none() {

@@ -1,0 +1,28 @@
+//! Under `on_error=log`, a call that comes upon many faults reports every one.
+
+mod support;
+
+use support::{emulated, scenario};
+
+fn reports_each(case: &str) {
+    let run = |spoilt: usize| {
+        let options = "on_error=log,patrol_interval=off,neighbour_interval=off";
+        let case = scenario("many_faults.c", case).arg(spoilt);
+        case.options(options).succeeds().stderr
+    };
+    assert_eq!(run(0), "");
+    assert!(run(20).contains("write after free"));
+}
+
+#[test]
+fn one_trim_reports_each_damaged_slot() {
+    reports_each("one_trim_reports_each");
+}
+
+#[test]
+fn unmapping_at_a_limit_reports_each_write_to_a_released_slot() {
+    if emulated() {
+        return eprintln!("skipped: an emulator sets no limit on address space");
+    }
+    reports_each("unmapping_at_a_limit_reports_each");
+}

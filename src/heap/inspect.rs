@@ -17,7 +17,7 @@ use crate::sys::prefetch;
 const PATROL_STEP: usize = 48;
 /// How much of the newest part of a queue is verified, on patrol and at exit.
 const NEWEST_BYTES: usize = 16 << 10;
-const NEWEST_SLOTS: usize = 16;
+const NEWEST_SLOTS: usize = 8;
 
 /// The next thing to inspect. After the last book's bags come the large blocks.
 #[derive(Clone, Copy, Default)]

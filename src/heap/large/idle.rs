@@ -149,11 +149,6 @@ impl Heap {
         idle.waiting_bytes -= bytes;
         drop(idle);
         if let Some(held) = self.hold_verified(local, record) {
-            if self.keeps_pages_within(held.extent.span) {
-                self.begin_a_wait(held);
-                return None;
-            }
-            self.drop_recycled_within(held.extent.span);
             self.pool_extent(held);
         }
         Some(())

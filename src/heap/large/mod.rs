@@ -272,10 +272,7 @@ impl Heap {
         }
         let (start, len) = (round_down(address, self.page), self.page);
         // SAFETY: the page belongs to the pinned extent, and holds no part of a live block.
-        let opened = unsafe {
-            self.drop_recycled_within(record.extent().span);
-            pages::replace(Span { start, len }, Access::ReadWrite)
-        };
+        let opened = unsafe { pages::replace(Span { start, len }, Access::ReadWrite) };
         let next = if word.is_in_use() {
             State::Damaged
         } else {

@@ -1,8 +1,8 @@
 //! Pages of freed large blocks, kept for the next ones, since moving a page costs far less than
-//! faulting in a new one. A *run* of them stays where its block was, erased and inaccessible.
+//! faulting in a new one. A *run* of them waits, erased, at a secret address.
 //!
 //! A program that has asked to keep its pages wants no page fault at all. Then blocks open a few
-//! set lengths, and a run is neither cut nor dropped.
+//! set lengths, and a run is never dropped.
 
 use core::hash::{Hash, Hasher};
 use core::sync::atomic::Ordering::Relaxed;
@@ -55,10 +55,9 @@ impl Recycler {
         self.runs.pop().map(|_| span)
     }
 
-    /// Unmaps the oldest run that is `unwanted`, and returns its length.
-    fn evict(&mut self, unwanted: impl Fn(Span) -> bool) -> Option<usize> {
-        let index = (self.runs.iter()).position(|run| unwanted(run.span))?;
-        let span = self.remove(index)?;
+    /// Unmaps the oldest run, and returns its length.
+    fn evict(&mut self) -> Option<usize> {
+        let span = self.remove(0)?;
         // SAFETY: a run belongs to the recycler alone.
         unsafe { pages::unmap(span) };
         Some(span.len)
@@ -104,25 +103,45 @@ impl Heap {
                 return false;
             }
             self.erase_pages(span);
-            if pages::protect(span, Access::None).is_err() {
-                return false;
-            }
         }
+        // SAFETY: as above.
+        let Some(span) = (unsafe { self.park(span) }) else {
+            return false;
+        };
         let mut recycler = self.recycler();
         while recycler.runs.len() >= if keeps_all { MOST_KEPT_RUNS } else { MOST_RUNS }
             || (recycler.bytes() + span.len > recycler.allowance.bytes() && !keeps_all)
         {
-            let Some(len) = recycler.evict(|_| true) else {
+            let Some(len) = recycler.evict() else {
                 break;
             };
             recycler.allowance.note_given_up(len);
         }
-        let room = recycler.runs.make_room(self.arena);
-        room.map(|room| room.put(Run { span, was_zeroed }))
-            .is_some()
+        match recycler.runs.make_room(self.arena) {
+            Some(room) => room.put(Run { span, was_zeroed }),
+            // SAFETY: the run is ours.
+            None => unsafe { pages::unmap(span) },
+        }
+        true
     }
 
-    /// Pages for `request`: the front of the shortest run that is long enough, or else the longest.
+    /// Moves the pages of `span` to a secret address, far from any block.
+    ///
+    /// # Safety
+    /// They are the caller's. On `None` they are still where they were.
+    unsafe fn park(&self, span: Span) -> Option<Span> {
+        let place = pages::map(self.arena.guess(span.len), span.len, Access::None).ok()?;
+        // SAFETY: both spans are ours.
+        unsafe {
+            let moved = pages::attach(span, place, Access::None);
+            moved
+                .inspect_err(|_| pages::unmap(place))
+                .ok()
+                .map(|()| place)
+        }
+    }
+
+    /// Pages for `request`: the run that is nearest in length, if it is near enough.
     #[inline(never)]
     pub(super) fn take_recycled(&self, request: Request, purpose: Purpose) -> Option<Span> {
         if purpose == Purpose::Snug || !self.guards.mappings_are_plentiful() {
@@ -133,25 +152,22 @@ impl Heap {
             let index = recycler.runs.iter().rposition(|run| run.span.len == len)?;
             return recycler.remove(index);
         }
-        // The most that the block's pages can be, wherever it lies in the first.
-        let wanted = round_up(request.size, self.page) + 2 * self.page;
-        let suits = |(_, run): &(usize, &Run)| !request.zeroed || run.was_zeroed;
-        let misfit =
-            |(_, run): &(usize, &Run)| (request.size.saturating_sub(run.span.len), run.span.len);
+        // A run of quite another length is left for its own kind, or both would keep faulting.
+        let suits = |(_, run): &(usize, &Run)| {
+            let lengths = request.size / 2 + self.page..request.size / 2 * 3;
+            (run.was_zeroed || !request.zeroed)
+                && lengths.contains(&run.span.len.saturating_sub(2 * self.page))
+        };
+        let misfit = |(_, run): &(usize, &Run)| run.span.len.abs_diff(request.size);
         let best = recycler
             .runs
             .iter()
             .enumerate()
             .filter(suits)
             .min_by_key(misfit);
-        let taken = best.map(|(index, _)| index).and_then(|index| {
-            let run = &mut recycler.runs[index].span;
-            // A remainder that is short would only take the place of a longer run.
-            match run.len >= wanted + wanted / 4 {
-                true => run.take(wanted),
-                false => recycler.remove(index),
-            }
-        });
+        let taken = best
+            .map(|(index, _)| index)
+            .and_then(|index| recycler.remove(index));
         let found = taken.map_or(0, |run| run.len);
         (recycler.allowance).note_needed(round_down(request.size.saturating_sub(found), self.page));
         taken
@@ -178,10 +194,8 @@ impl Heap {
             let used = run.take(run.len.min(open.len)).unwrap_or_default();
             pages::unmap(run);
             let mut held = held?;
-            if pages::attach(used, open, Access::None).is_err() {
-                pages::unmap(used);
-            }
-            if pages::protect(open, Access::ReadWrite).is_err() {
+            let moved = pages::attach(used, open, Access::None).inspect_err(|_| pages::unmap(used));
+            if moved.is_err() && pages::protect(open, Access::ReadWrite).is_err() {
                 self.close_extent(local, &mut held);
                 self.pool_extent(held);
                 return None;
@@ -200,21 +214,9 @@ impl Heap {
         }
     }
 
-    /// Whether `extent` has pages that the program has asked to keep.
-    pub(super) fn keeps_pages_within(&self, extent: Span) -> bool {
-        self.shared.keeps_pages.load(Relaxed)
-            && (self.recycler().runs.iter()).any(|run| extent.contains(run.span.start))
-    }
-
-    /// Comes before the addresses of `extent` are used for anything else.
-    pub(super) fn drop_recycled_within(&self, extent: Span) {
-        let mut recycler = self.recycler();
-        while recycler.evict(|run| extent.contains(run.start)).is_some() {}
-    }
-
     /// False if there were none.
     pub(in crate::heap) fn drop_recycled_pages(&self) -> bool {
         let mut recycler = self.recycler();
-        core::iter::from_fn(|| recycler.evict(|_| true)).count() > 0
+        core::iter::from_fn(|| recycler.evict()).count() > 0
     }
 }

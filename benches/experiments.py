@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Repeats the papers' security experiments on the built library, beside glibc and other hardened allocators.
 
-    benches/experiments.py --write                    everything, into docs/security.md
+    benches/experiments.py --write                    everything, into docs/experiments.md
     benches/experiments.py bugs -a strict --runs 50   one section on one allocator
 
 --runs is the number of fresh processes behind each rate. Nothing is timed, so the machine may be busy.
@@ -22,7 +22,7 @@ from harness.allocators import EVERY, PRESETS, Allocator
 from harness.cli import Choices
 from harness.output import FAILED, progress, table
 
-PAGE = build.ROOT / "docs/security.md"
+PAGE = build.ROOT / "docs/experiments.md"
 PAPERS = build.ROOT / "docs/papers.md"
 PHASES = ["start", "steady", "grown", "emptied"]
 SIZES = [16, 100, 1000, 4096, 30_000, 200_000]
@@ -169,7 +169,7 @@ def outcomes(allocator: Allocator, runs: int, *words: object) -> str:
 
 def bugs(choices: Choices) -> str:
     """Guarder, Table 6, and FreeGuard, Table 5: the outcome of each kind of bug"""
-    program, columns, rows = build.probe("bugs.c"), entrants(choices, [*EVERY, allocators.CHECKED_COPIES]), []
+    program, columns, rows = build.probe("bugs.c"), entrants(choices, [*EVERY, "sweep=on"]), []
     for case in choices.keep(cases(program)):
         progress(f"bugs: {case}")
         rows.append([f"`{case}`", *(outcomes(allocator, choices.runs, program, case) for allocator in columns)])

@@ -83,10 +83,6 @@ impl Kernel {
         STATE.with_borrow_mut(|state| state.refusal = refusal);
     }
 
-    pub fn quirks(&self) -> Quirks {
-        STATE.with_borrow(|state| state.quirks)
-    }
-
     /// The bytes of the heap's mappings that have pages, other than the shared zero page.
     #[cfg(test)]
     pub fn resident_bytes(&self) -> usize {

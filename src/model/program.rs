@@ -103,6 +103,7 @@ impl<'a> Program<'a> {
                 self.judge_call();
             }
             Step::Sweep { forgets } => self.sweep(forgets),
+            Step::KeepPages => self.heap.keep_pages(),
             Step::CheckHeap => self.check_heap(),
             Step::Audit => self.audit(),
             Step::Commit { bug, which, detail } => self.commit(bug, which, detail),
@@ -210,9 +211,8 @@ impl<'a> Program<'a> {
         let (word, found) = self.heap.look_up(end - 1).unwrap();
         assert!(word.is_in_use() && (found.start, found.size) == (start, block.size()));
 
-        // A kernel that ignores hints may offer again what has been unmapped.
         let is_reused = |old: &&Owned| old.start == start;
-        if self.heap.options.sweep && !self.kernel.quirks().ignores_hints {
+        if self.heap.options.sweep {
             let old = self.freed.iter().find(is_reused);
             assert!(
                 old.is_none(),

@@ -130,6 +130,7 @@ pub(super) enum Step {
     ReplaceThread,
     Fork,
     Trim,
+    KeepPages,
     /// Forgets the freed blocks if told to, and then sweeps, where that is on.
     Sweep {
         forgets: bool,
@@ -187,6 +188,7 @@ impl Step {
             43 | 44 => Self::SwitchThread,
             45 => Self::ReplaceThread,
             46 => Self::Fork,
+            47 if a < 64 => Self::KeepPages,
             47 => Self::Trim,
             15 => Self::Sweep {
                 forgets: a & 1 != 0,

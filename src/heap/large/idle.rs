@@ -5,6 +5,7 @@
 use core::hash::{Hash, Hasher};
 
 use super::extent::Extent;
+use super::place::LONGEST_KEPT;
 use super::record::{Held, Large};
 use crate::heap::cache::Local;
 use crate::heap::slot::{State, Word};
@@ -148,7 +149,11 @@ impl Heap {
         let (record, bytes) = idle.waiting[kind].pop_front()?;
         idle.waiting_bytes -= bytes;
         drop(idle);
-        if let Some(held) = self.hold_verified(local, record) {
+        if let Some(mut held) = self.hold_verified(local, record) {
+            if held.extent.span.len > LONGEST_KEPT {
+                // SAFETY: the extent is held, and closed.
+                unsafe { self.unmap_carved(&mut held) };
+            }
             self.pool_extent(held);
         }
         Some(())

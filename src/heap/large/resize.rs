@@ -55,7 +55,7 @@ impl Heap {
     /// Leaves the open pages zero outside the block. On `None`, nothing has changed.
     unsafe fn resize_in_place(&self, held: &mut Held, size: usize) -> Option<()> {
         let old = held.record.block();
-        let (new, open_before) = (Block { size, ..old }, held.extent.open);
+        let new = Block { size, ..old };
         let mut open = self.pages_for(new, false);
         open.len = open.len.max(self.kept_len(size));
         if open.end() + self.page > held.extent.span.end() {
@@ -63,7 +63,7 @@ impl Heap {
         }
         // SAFETY: the extent is held, and what is wiped lies in pages that stay open.
         unsafe {
-            if open.len < open_before.len {
+            if self.pages_for(new, false).len < self.pages_for(old, false).len {
                 // The program may have protected the page that the canary moves to.
                 pages::protect(
                     Span::between(new.end(), open.end()).outer_pages(self.page),

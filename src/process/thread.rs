@@ -110,7 +110,9 @@ fn report(runtime: &'static Runtime, faults: Faults) {
 fn prepare(runtime: &Runtime) {
     if fork::is_forking() && fork::notice_child(runtime) {
         // SAFETY: a call is only beginning, so nothing refers to the cache.
-        unsafe { own().as_mut() }.map(|cache| runtime.heap.redraw(cache));
+        if let Some(cache) = unsafe { own().as_mut() } {
+            runtime.heap.redraw(cache);
+        }
         enable_fast_path(runtime);
     }
     match tls::THREAD.get() {

@@ -185,7 +185,7 @@ impl Heap {
 
     /// Programs protect page-aligned blocks, and with them the canary's page.
     fn may_be_protected(&self, block: Block) -> bool {
-        block.start % self.page == 0
+        block.start.is_multiple_of(self.page)
     }
 
     /// # Safety

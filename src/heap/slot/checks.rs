@@ -285,7 +285,8 @@ impl<'a> Checks<'a> {
                 return !self.wipe || bytes::is_zero(slot.span);
             };
             let pieces = span.outer_pages(ALIGN);
-            let beside = |edge: usize, word: usize| edge % ALIGN == 0 || load_u64(word) == 0;
+            let beside =
+                |edge: usize, word: usize| edge.is_multiple_of(ALIGN) || load_u64(word) == 0;
             bytes::is_filled(span, value)
                 && (!self.wipe
                     || (self.big && depth == Depth::Glance)

@@ -357,8 +357,8 @@ impl<'a> Live<'a> {
     /// As `take_back`, but gives the slot's pages to the kernel.
     pub fn take_back_and_release(self, page: usize, witness: &impl Witness) -> Vacant {
         let inner = self.slot.span.inner_pages(page);
-        // SAFETY: the pages are the slot's alone.
         self.end(State::Fresh, witness, || {
+            // SAFETY: the pages are the slot's alone.
             _ = unsafe { pages::advise(inner, pages::Advice::Discard) }
         })
     }

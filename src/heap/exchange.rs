@@ -219,7 +219,7 @@ impl Heap {
         }
     }
 
-    /// Hands in every freed slot of `cache`, and returns every ready one to the ledger.
+    /// Hands in every freed slot of `cache`, and returns every ready one to its pool.
     pub fn empty_lists(&self, cache: &mut Cache) {
         for freed in &mut cache.freed {
             self.hand_in(&mut cache.local, freed);
@@ -230,13 +230,17 @@ impl Heap {
 
     pub(super) fn return_ready_slots(&self, cache: &mut Cache) {
         for ready in cache.ready.iter_mut().chain(cache.partitioned.iter_mut()) {
-            if let Some(class) = ready.first().map(|ready| ready.vacant().bag().key.class) {
-                self.count_out(
-                    &mut cache.local,
-                    -((ready.len() * class.slot_size()) as isize),
+            if let Some(key) = ready.first().map(|ready| ready.vacant().bag().key) {
+                let local = &mut cache.local;
+                self.count_out(local, -((ready.len() * key.class.slot_size()) as isize));
+                let (slots, mut shard) = (
+                    ready.drain().map(Ready::into_vacant),
+                    self.shards.lock(local, key.class),
                 );
-                let slots = ready.drain().map(Ready::into_vacant);
-                self.ledger(class).give(&mut cache.local, slots);
+                match shard.pool(key, self) {
+                    Some(pool) => pool.take_back_unused(self, local, slots),
+                    None => self.ledger(key.class).give(local, slots),
+                }
             }
         }
     }
@@ -259,12 +263,22 @@ impl Heap {
     #[inline(always)]
     fn visit_neighbours(&self, local: &mut Local, count: usize, slot: impl Fn(usize) -> Slot) {
         let interval = self.options.neighbour_interval as usize;
-        if interval > 0 {
-            while local.chores.neighbours < count {
-                self.inspect_neighbours(local, slot(local.chores.neighbours));
-                local.chores.neighbours += local.random.around(interval);
+        if interval == 0 {
+            return;
+        }
+        let mut due = None;
+        while local.chores.neighbours < count {
+            // Those of the next slot load while those of this one are read.
+            let next = slot(local.chores.neighbours);
+            next.prefetch_neighbours();
+            if let Some(slot) = due.replace(next) {
+                self.inspect_neighbours(local, slot);
             }
-            local.chores.neighbours -= count;
+            local.chores.neighbours += local.random.around(interval);
+        }
+        local.chores.neighbours -= count;
+        if let Some(slot) = due {
+            self.inspect_neighbours(local, slot);
         }
     }
 

@@ -22,10 +22,15 @@ impl Heap {
     /// Runs a copy of `work` in which the checks of `class` are constants, if they are the usual.
     #[inline(always)]
     pub(super) fn with_checks<T>(&self, class: SizeClass, work: impl FnOnce(Checks) -> T) -> T {
-        match self.is_usual && class.is_small() {
-            // SAFETY: the usual checks need the fastest MAC.
-            true => work(unsafe { Checks::usual(&self.key, &self.options) }),
-            false => work(self.checks(class)),
+        // SAFETY: both kinds of constant checks need the fastest MAC.
+        unsafe {
+            match class.is_small() {
+                true if self.is_usual => work(Checks::usual(&self.key, &self.options)),
+                true if self.is_usual_with_poison => {
+                    work(Checks::usual(&self.key, &self.options).with_poison())
+                }
+                _ => work(self.checks(class)),
+            }
         }
     }
 
@@ -63,7 +68,7 @@ impl Heap {
         // Only small classes ever have room here, and only a mapped bag's entry names one.
         let room = cache.freed[SizeClass::numbered(entry.0).index()].room()?;
         // SAFETY: as just said, and the caller's promise.
-        room.put(unsafe { self.take_if_sound(entry, address, claim) }?.take_back(witness));
+        room.put(unsafe { self.take_if_sound(entry, address, claim, witness) }?.take_back(witness));
         Some(())
     }
 
@@ -83,7 +88,7 @@ impl Heap {
         // SAFETY: as in `try_free`. The new block is another, of that size.
         unsafe {
             let live = match self
-                .take_if_sound(entry, address, claim)?
+                .take_if_sound(entry, address, claim, witness)?
                 .resize(size, witness)
             {
                 Ok(block) => return Some(block),
@@ -102,11 +107,18 @@ impl Heap {
 
     /// `entry` is that of `address`, and of a bag of small slots.
     #[inline(always)]
-    unsafe fn take_if_sound(&self, entry: Entry, address: usize, claim: Claim) -> Option<Live<'_>> {
+    unsafe fn take_if_sound(
+        &self,
+        entry: Entry,
+        address: usize,
+        claim: Claim,
+        witness: &impl Witness,
+    ) -> Option<Live<'_>> {
         // SAFETY: the caller's promise.
         unsafe {
             let bag = &*(entry.record() as *const Bag);
             let slot = Slot::at(bag, SizeClass::numbered(entry.0), address);
+            witness.foresee(slot);
             Live::take_if_sound(
                 Checks::usual(&self.key, &self.options),
                 slot,

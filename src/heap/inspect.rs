@@ -11,7 +11,6 @@ use super::pool::Pool;
 use super::slot::{Checks, Depth, PoolKey, Slot, State, Vacant, Word, bytes};
 use super::{BOOKS, Fault, Heap};
 use crate::settings::OnError;
-use crate::sys::prefetch;
 
 /// One step of the patrol checks this many small slots, or as much memory in larger ones.
 const PATROL_STEP: usize = 48;
@@ -89,10 +88,6 @@ impl Heap {
     /// The caller has the slot.
     #[inline(never)]
     pub(super) fn inspect_neighbours(&self, local: &mut Local, slot: Slot) {
-        // These miss the cache together, and not one after another.
-        for distance in [-2, -1, 1, 2] {
-            prefetch((slot.span().start).wrapping_add_signed(distance * slot.span().len as isize));
-        }
         let is_any_suspect = self.with_checks(
             slot.bag().key.class,
             #[inline(always)]

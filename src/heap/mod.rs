@@ -68,6 +68,7 @@ pub(crate) struct Heap {
     map: AddressMap,
     /// Whether small slots have the checks that the fast path is compiled for.
     is_usual: bool,
+    is_usual_with_poison: bool,
     pub page: usize,
     pub arena: &'static Arena,
     pub guards: &'static Guards,
@@ -110,8 +111,11 @@ impl Heap {
         let guards = arena.keep(Guards::new(options.guard_markers))?;
         let regions = Regions::new(arena, map, guards, random.split());
         let common = Cache::new(arena, random.bytes(), 0)?;
+        let is_usual =
+            Checks::new(&key, options, SizeClass::numbered(1)).are_usual_but_for_poison();
         Some(Self {
-            is_usual: Checks::new(&key, options, SizeClass::numbered(1)).are_usual(),
+            is_usual: is_usual && !options.poison,
+            is_usual_with_poison: is_usual && options.poison,
             key,
             classes: Classes::new(options.offset_reserve),
             map,

@@ -142,6 +142,22 @@ impl Pool {
         }
     }
 
+    /// Takes slots that were drawn and never used, which need not wait.
+    pub fn take_back_unused(
+        &mut self,
+        heap: &Heap,
+        local: &mut Local,
+        slots: impl ExactSizeIterator<Item = Vacant>,
+    ) {
+        if self.spare() > 2 * self.shape.bulk
+            || self.queue.reserve(slots.len(), heap.arena).is_none()
+        {
+            self.borrowed -= slots.len() as isize;
+            return heap.ledger(self.key.class).give(local, slots);
+        }
+        slots.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
+    }
+
     #[inline(never)]
     fn give_back(&mut self, heap: &Heap, local: &mut Local) {
         let (count, class) = (self.spare() - self.shape.bulk, self.key.class);

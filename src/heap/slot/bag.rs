@@ -294,6 +294,14 @@ impl Slot {
         prefetch(self.span.end() - 1);
     }
 
+    #[inline(always)]
+    pub fn prefetch_neighbours(self) {
+        prefetch(self.word() as *const WordCell as usize);
+        for distance in [-2, -1, 1, 2, 3] {
+            prefetch((self.span.start - 1).wrapping_add_signed(distance * self.span.len as isize));
+        }
+    }
+
     /// The block that `word` describes.
     #[inline(always)]
     pub fn block(self, word: Word) -> Block {

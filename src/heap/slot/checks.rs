@@ -84,9 +84,15 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Whether these are the checks that `usual` gives.
-    pub fn are_usual(self) -> bool {
-        self.mac.is_fastest() && self.canary && self.wipe && self.marking == Marking::None
+    /// Whether these are the checks that `usual` gives, with or without `with_poison`.
+    pub fn are_usual_but_for_poison(self) -> bool {
+        self.mac.is_fastest() && self.canary && self.wipe && !self.big
+    }
+
+    #[inline(always)]
+    pub fn with_poison(self) -> Self {
+        let marking = Marking::EveryWord;
+        Self { marking, ..self }
     }
 
     /// The usual checks for a small slot, as constants.

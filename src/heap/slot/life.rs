@@ -31,6 +31,10 @@ pub(crate) enum Custody {
 /// Is told of each change of hands, before anything is written to the slot.
 pub(crate) trait Witness {
     fn observe(&self, slot: Slot, key: PoolKey, from: Custody, to: Custody);
+
+    /// It will soon be told of `slot`.
+    #[inline(always)]
+    fn foresee(&self, _slot: Slot) {}
 }
 
 impl Witness for () {
@@ -182,6 +186,7 @@ impl Ready {
             // One at a time, so that the loads overlap the program's own work.
             if let Some(next) = list.last() {
                 next.slot().prefetch();
+                witness.foresee(next.slot());
             }
             let live = Word::new(State::Live(request.family), start - slot.span.start, size);
             witness.observe(slot, key, Custody::Pool(word), Custody::Program(live));

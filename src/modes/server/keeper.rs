@@ -8,13 +8,14 @@ use core::hash::Hasher;
 use super::channel::LINES;
 use super::line::Line;
 use super::link::Link;
-use super::seals::{Seals, insist, tampered};
+use super::seals::{self, Seals, insist, tampered};
 use crate::heap::crypto::MacKey;
 use crate::heap::ledger::{BagId, Book, Loan, Lot, PoolId, SlotSet, Urge};
 use crate::heap::slot::{Bag, Custody, PoolKey, Slot, Witness};
 use crate::heap::space::Arena;
 use crate::heap::{BOOKS, Heap, Keeper, Ledger, Rules};
 use crate::sys::pages::{self, Advice, Span};
+use crate::sys::prefetch;
 
 const _: () = assert!(LINES == BOOKS);
 
@@ -101,6 +102,11 @@ impl Server {
 }
 
 impl Witness for Server {
+    #[inline(always)]
+    fn foresee(&self, slot: Slot) {
+        prefetch(seals::address_of(slot));
+    }
+
     #[inline(always)]
     fn observe(&self, slot: Slot, key: PoolKey, from: Custody, to: Custody) {
         self.seals().as_of(slot, key).pass(from, to);

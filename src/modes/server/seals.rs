@@ -22,6 +22,12 @@ fn code(custody: Option<Custody>) -> u64 {
     }
 }
 
+/// Where the seal of `slot` is.
+#[inline(always)]
+pub(super) fn address_of(slot: Slot) -> usize {
+    slot.bag().words().end() + slot.index() * size_of::<AtomicU32>()
+}
+
 /// Makes and checks seals. A slot's message has the top bit of one half set, and a digest's depend
 /// on the key.
 #[derive(Clone, Copy)]
@@ -48,10 +54,9 @@ impl Seals<'_> {
             slot.span().start,
             (slot.span().len << 32) | key.packed() as usize,
         );
-        let cell = slot.bag().words().end() + slot.index() * size_of::<AtomicU32>();
         SlotSeal {
             // SAFETY: every bag has that room after its words, as `Server::new` asked.
-            cell: unsafe { &*core::ptr::with_exposed_provenance(cell) },
+            cell: unsafe { &*core::ptr::with_exposed_provenance(address_of(slot)) },
             address,
             secret: self.0.tag(address, !kind),
         }

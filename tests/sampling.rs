@@ -32,6 +32,26 @@ fn a_stray_read_stops_at_its_instruction() {
 }
 
 #[test]
+fn with_the_side_chosen_a_read_that_is_off_by_one_is_trapped_at_every_size() {
+    for markers in ["on", "off"] {
+        for (side, name, kind) in [
+            ("after,guard_align=1", "reads_past_the_end", "heap overflow"),
+            ("before", "reads_before_the_start", "heap underflow"),
+        ] {
+            let options = format!("preset=debug,guard_markers={markers},guard_side={side}");
+            let case = |name: &str| program("off_by_one.c").case(name).options(&options);
+            case(&format!("always_traps_{name}")).succeeds();
+            for size in [1, 40, 4096, 30_001, 3_000_001] {
+                let outcome = case(name).arg(size).dies(SIGSEGV, kind);
+                let byte = if side == "before" { -1 } else { size };
+                let expected = format!("tried to read byte {byte} of the block");
+                assert!(outcome.stderr.contains(&expected), "{outcome}");
+            }
+        }
+    }
+}
+
+#[test]
 fn guards_of_other_blocks_are_explained_too() {
     case("reads_an_empty_block").dies(SIGSEGV, "(block of 0 bytes");
     let rare = case("reads_into_a_bags_guard").options("sample=4000000000");

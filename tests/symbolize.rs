@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use support::{Outcome, SIGSEGV, Scenario, command, program, root, scratch};
+use support::{Outcome, SIGABRT, SIGSEGV, Scenario, command, program, root, scratch};
 
 const USE: &str = "account->requests++";
 
@@ -60,10 +60,10 @@ impl Case {
     }
 
     /// The manual's pipeline. The launcher finds the library beside itself.
-    fn pipeline(&self) -> Outcome {
+    fn pipeline(&self, flags: &str) -> Outcome {
         support::library();
-        let pipeline = r#""$0" --preset debug "$1" 2>&1 | "$0" --symbolize"#;
-        let run = launcher().under(&["sh", "-c", pipeline]);
+        let pipeline = format!(r#""$0" --preset debug {flags} "$1" 2>&1 | "$0" --symbolize"#);
+        let run = launcher().under(&["sh", "-c", &pipeline]);
         run.arg(self.program.display()).succeeds()
     }
 
@@ -108,7 +108,7 @@ fn assert_has_no_lines(outcome: &Outcome, reason: &str) {
 
 #[test]
 fn one_pipeline_finds_the_bug_in_c() {
-    let outcome = Case::accounts("c").pipeline();
+    let outcome = Case::accounts("c").pipeline("");
     assert_blames_the_use(&outcome);
     assert_blames(
         &outcome,
@@ -128,7 +128,7 @@ fn one_pipeline_finds_the_bug_in_c() {
 
 #[test]
 fn one_pipeline_finds_the_bug_in_inlined_cpp() {
-    let outcome = Case::new("cpp", "queue.cpp", &["-O2"]).pipeline();
+    let outcome = Case::new("cpp", "queue.cpp", &["-O2"]).pipeline("");
     let (retry, add) = ("jobs::Queue::retry(jobs::Job&)", "jobs::Queue::add(int)");
     assert_blames(&outcome, "detected", "queue.cpp", retry, "job.attempts++");
     assert_blames(&outcome, "freed", "queue.cpp", add, "emplace_back");
@@ -146,9 +146,7 @@ fn one_pipeline_finds_the_bug_in_a_rust_release_build() {
     ];
     let built = support::cargo(&arguments).join("examples/caught_bug");
     let case = Case::of("rust", &built);
-    // The write is trapped when the guard is after the block, which is so in half of all runs.
-    let mut runs = (0..64).map(|_| case.pipeline());
-    let outcome = runs.find(|it| it.stdout.contains("tried to")).unwrap();
+    let outcome = case.pipeline("-o guard_side=after");
     for (event, code) in [
         ("detected", "write_volatile"),
         ("allocated", "with_capacity"),
@@ -160,6 +158,47 @@ fn one_pipeline_finds_the_bug_in_a_rust_release_build() {
             "caught_bug::to_c_string",
             code,
         );
+    }
+}
+
+#[test]
+fn the_hint_under_a_report_is_a_command_that_stops_at_the_access() {
+    let case = Case::of("hint", &program("off_by_one.c").build());
+    let folder = support::cargo(&["--package=guarder-ffi", "--package=guarder-launcher"]);
+    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
+    let after = "-o guard_side=after";
+    for (bug, size, flags) in [
+        ("writes_past_the_end", 48, format!("{after} /")),
+        (
+            "writes_past_the_end",
+            40,
+            format!("{after} -o guard_align=8 /"),
+        ),
+        (
+            "writes_past_the_end",
+            4999,
+            format!("{after} -o guard_align=1 /"),
+        ),
+        (
+            "writes_before_the_start",
+            40,
+            "-o guard_side=before /".into(),
+        ),
+        ("writes_after_free", 40, "/".into()),
+    ] {
+        let first = command(&case.program).arg(bug).arg(size);
+        let first = first.dies(SIGABRT, "changed byte");
+        let hint = first.stderr.lines().last().unwrap();
+        let next = hint.strip_prefix("  to stop at the faulty access, rerun as: ");
+        let next = next.unwrap_or_else(|| panic!("{first}"));
+        assert!(
+            next.starts_with(&format!("guarder --preset debug {flags}")),
+            "{first}"
+        );
+        let shell = command("sh").without_preload().env("PATH", &path).arg("-c");
+        let second = shell.arg(format!("exec {next} {bug} {size}"));
+        let second = second.dies(SIGSEGV, &format!("#0 {bug}+"));
+        assert!(!second.stderr.contains("rerun as"), "{second}");
     }
 }
 

@@ -44,6 +44,21 @@ impl<T: Display> Display for Quoted<T> {
     }
 }
 
+/// Text that a shell takes as one word, and as nothing but text.
+pub(super) struct ShellWord<T>(pub T);
+
+impl<T: Display> Display for ShellWord<T> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let escape = |it: char| {
+            if it.is_ascii() && !it.is_ascii_alphanumeric() && !"/._-+".contains(it) {
+                out.write_char('\\')?;
+            }
+            out.write_char(it)
+        };
+        write!(EachCharacter(escape), "{}", self.0)
+    }
+}
+
 /// Two digits a byte.
 pub(super) struct Hex<'a>(pub &'a [u8]);
 

@@ -2,10 +2,10 @@
 
 use core::fmt;
 
-use super::escape::{Lossy, Printable};
+use super::escape::{Lossy, Printable, ShellWord};
 use super::frame::Program;
 use super::signature::Signature;
-use super::{Fault, Time, Trace};
+use super::{Fault, FaultKind, Time, Trace};
 use crate::sys::task;
 
 /// A fault, and the code that was involved. Displays as guarder prints it.
@@ -60,10 +60,34 @@ impl Report {
                 write!(out, "  {event} in thread {}:\n{trace}", trace.thread())?;
             }
         }
-        if self.fault.block.is_some() && self.allocated.is_none() {
-            out.write_str("  to see where the block came from: GUARDER_OPTIONS=preset=debug\n")?;
+        self.write_next_run(out)
+    }
+
+    /// The command that shows what this report could not, if there is one.
+    fn write_next_run(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        let fault = &self.fault;
+        let was_found_late = fault.changed.is_some();
+        let purpose = match (was_found_late, fault.block, &self.allocated) {
+            (true, ..) if fault.kind != FaultKind::WriteAfterFree || self.allocated.is_none() => {
+                "stop at the faulty access"
+            }
+            (_, Some(_), None) => "see where the block came from",
+            _ => return Ok(()),
+        };
+        write!(out, "  to {purpose}, rerun as: guarder --preset debug")?;
+        match fault.kind {
+            FaultKind::Underflow => out.write_str(" -o guard_side=before")?,
+            FaultKind::Overflow => {
+                out.write_str(" -o guard_side=after")?;
+                // The most alignment that leaves no gap, since some programs rely on it.
+                let size = fault.block.map_or(1, |block| block.size);
+                if size % 16 != 0 {
+                    write!(out, " -o guard_align={}", 1 << size.trailing_zeros())?;
+                }
+            }
+            _ => {}
         }
-        Ok(())
+        writeln!(out, " {}", ShellWord(Printable(Program)))
     }
 }
 

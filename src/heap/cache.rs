@@ -54,6 +54,8 @@ pub(super) struct Chores {
     pub class: usize,
     /// The class of the last slot that was handed in alone. It is verified whole, however long.
     pub last_alone: SizeClass,
+    /// Whether the patrol has yet to visit that slot.
+    pub alone_is_new: bool,
 }
 
 /// What a call has found, oldest first. The first needs no memory.

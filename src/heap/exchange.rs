@@ -109,7 +109,7 @@ impl Heap {
             room.put(slot);
         } else if let Some(room) = cache.passing.room() {
             room.put(slot);
-            local.chores.last_alone = class;
+            (local.chores.last_alone, local.chores.alone_is_new) = (class, true);
             self.hand_in(local, &mut cache.passing);
             calls += 1;
         }

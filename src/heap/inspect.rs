@@ -99,6 +99,14 @@ impl Heap {
                 self.inspect_newest(local, pool);
             }
         }
+        if core::mem::take(&mut local.chores.alone_is_new) {
+            let class = local.chores.last_alone;
+            let shard = self.shards.lock(local, class);
+            self.inspect_all(
+                local,
+                shard.latest.iter().flat_map(|all| &all[class.index()]),
+            );
+        }
         let mut patrol = self.shared.inspection.lock();
         if let Some(fault) = self.walk(&mut patrol, PATROL_STEP, Depth::Whole) {
             self.record(local, fault);

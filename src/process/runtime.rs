@@ -141,7 +141,9 @@ impl Runtime {
     #[inline(never)]
     pub fn allocate_generally(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
-        self.with_sweeps(cache, |cache| self.heap.allocate(cache, request, purpose))
+        self.with_sweeps(cache, request, |cache| {
+            self.heap.allocate(cache, request, purpose)
+        })
     }
 
     /// # Safety
@@ -181,7 +183,7 @@ impl Runtime {
     ) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
         // SAFETY: the caller's promise.
-        self.with_sweeps(cache, |cache| unsafe {
+        self.with_sweeps(cache, request, |cache| unsafe {
             self.heap.resize(cache, (address, claim), request, purpose)
         })
     }
@@ -192,6 +194,7 @@ impl Runtime {
     fn with_sweeps<T>(
         &self,
         cache: &mut Cache,
+        request: Request,
         call: impl Fn(&mut Cache) -> Option<T>,
     ) -> Option<T> {
         let mut has_swept = false;
@@ -199,7 +202,7 @@ impl Runtime {
             match (call(cache), self.sweeper) {
                 (outcome, None) => return outcome,
                 (None, Some(sweeper)) if !has_swept && cache.local.faults.is_empty() => {
-                    has_swept = sweeper.sweep_all(&self.heap, cache);
+                    has_swept = sweeper.sweep_all(&self.heap, cache, request.size);
                     if !has_swept {
                         return None;
                     }

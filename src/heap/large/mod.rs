@@ -95,7 +95,7 @@ impl LargeBlocks {
 }
 
 impl Heap {
-    pub fn large_records(&self) -> &Table<Large> {
+    pub fn large_records(&self) -> &'static Table<Large> {
         &self.shared.large.records
     }
 

@@ -1,14 +1,21 @@
-//! A byte for each slot and extent, with the number of the last round that found a pointer into it.
+//! A byte for each slot and extent, which says whether it is held, and for which round.
+//!
+//! A list would have to grow, and a program that has run out of memory could then free nothing.
 
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::heap::slot::Slot;
-use crate::heap::{Heap, Large, Owner, Rules};
+use crate::heap::slot::Bag;
+use crate::heap::{Heap, Owner, Rules};
 
+/// The mark of what is not held. Rounds take turns with the other two values.
+const NOT_HELD: u8 = 0;
+
+/// The marks as one round sees them.
+#[derive(Clone, Copy)]
 pub(super) struct Marks {
-    /// Never zero. When it comes round again, an old mark holds a block for one round too many.
-    round: u8,
+    /// The mark of what this round gives back, unless it finds a pointer.
+    due: u8,
     /// How many bytes for each slot lie between a bag's words and its marks.
     after: usize,
 }
@@ -17,41 +24,56 @@ impl Marks {
     pub fn new(rules: &mut Rules) -> Self {
         let after = rules.spare_per_slot;
         rules.spare_per_slot += 1;
-        Self { round: 0, after }
+        Self { due: 1, after }
     }
 
-    pub fn begin_round(&mut self) {
-        self.round = self.round % u8::MAX + 1;
+    /// As the next round sees them. Nothing is due in this one any more.
+    pub fn next(self) -> Self {
+        let due = 3 - self.due;
+        Self { due, ..self }
     }
 
-    /// Marks whatever `words` point into. The end of a block lies within its slot or extent too.
+    /// Holds something until the next round.
+    pub fn hold(self, mark: &AtomicU8) {
+        mark.store(self.next().due, Relaxed);
+    }
+
+    /// Ends the hold on something that is due. False if it is not.
+    #[inline(always)]
+    pub fn take(self, mark: &AtomicU8) -> bool {
+        let is_due = mark.load(Relaxed) == self.due;
+        if is_due {
+            mark.store(NOT_HELD, Relaxed);
+        }
+        is_due
+    }
+
+    /// Holds on to whatever is due that `words` point into, and returns how many blocks that is.
+    /// The end of a block lies within its slot or extent too.
     #[inline]
-    pub fn note(&self, heap: &Heap, words: &[usize]) {
-        for &word in words {
-            // Most words are small numbers or text.
-            if word.wrapping_sub(1 << 16) < 1 << 48 {
-                match heap.owner(word) {
-                    Owner::Nobody => {}
-                    Owner::Slot(slot) => self.of(slot).store(self.round, Relaxed),
-                    Owner::Large(record) => record.mark.store(self.round, Relaxed),
-                }
+    pub fn note(self, heap: &Heap, words: &[usize]) -> usize {
+        let mut count = 0;
+        // Most words are small numbers or text.
+        for &word in words.iter().filter(|it| it.wrapping_sub(1 << 16) < 1 << 48) {
+            let mark = match heap.owner(word) {
+                Owner::Nobody => continue,
+                Owner::Slot(slot) => &self.of(slot.bag())[slot.index()],
+                Owner::Large(record) => &record.mark,
+            };
+            if mark.load(Relaxed) == self.due {
+                self.hold(mark);
+                count += 1;
             }
         }
+        count
     }
 
-    pub fn has_slot(&self, slot: Slot) -> bool {
-        self.of(slot).load(Relaxed) == self.round
-    }
-
-    pub fn has_large(&self, record: &Large) -> bool {
-        record.mark.load(Relaxed) == self.round
-    }
-
+    /// One for each slot.
     #[inline(always)]
-    fn of(&self, slot: Slot) -> &'static AtomicU8 {
-        let words = slot.bag().words();
-        let address = words.end() + self.after * (words.len / 4) + slot.index();
+    pub fn of(self, bag: &'static Bag) -> &'static [AtomicU8] {
+        let count = bag.key.class.slots_in_bag();
+        let first = core::ptr::with_exposed_provenance(bag.words().end() + self.after * count);
         // SAFETY: every bag of this heap has that room after its words, as `new` asked.
-        unsafe { &*core::ptr::with_exposed_provenance(address) }
+        unsafe { core::slice::from_raw_parts(first, count) }
     }
 }

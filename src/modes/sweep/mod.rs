@@ -1,12 +1,13 @@
 //! `sweep`: a freed block stays empty until a scan of the program's memory finds no pointer into
 //! it. After MineSweeper (Erdős, Ainsworth and Jones, ASPLOS 2022).
 //!
-//! A *round* takes what has been held so far, marks whatever any word of memory points into, and
-//! gives the unmarked back to the heap. Freed blocks are zero, so they hold nothing back themselves.
+//! A *round* takes what has been held so far, keeps whatever any word of memory points into, and
+//! gives the rest back to the heap. Freed blocks are zero, so they hold nothing back themselves.
 //! The program's own calls do the work, a step each.
 
 #![allow(unsafe_code)]
 
+mod give_back;
 mod marks;
 mod scan;
 
@@ -14,49 +15,39 @@ use core::mem;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
+use self::give_back::GiveBack;
 use self::marks::Marks;
 use self::scan::Scan;
 use crate::diagnose::{Entry, Stats, log};
 use crate::heap::slot::Vacant;
-use crate::heap::space::{Arena, Ring, Stack};
+use crate::heap::space::{Arena, Stack};
 use crate::heap::{Cache, Gate, Heap, Large, Rules};
-use crate::sys::{Errno, Lock, RawLock};
+use crate::sys::{Errno, Lock, RawLock, pages};
 
 /// No round starts for less than this.
 const LEAST_BYTES: usize = 1 << 20;
-/// The most that one step gives back.
-const SLOTS_IN_A_STEP: usize = 4096;
-const BYTES_IN_A_STEP: usize = 1 << 20;
-const LARGE_IN_A_STEP: usize = 64;
 
-#[derive(Default)]
-struct Held {
-    slots: Ring<Vacant>,
-    large: Ring<&'static Large>,
-}
-
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Resting,
     Scanning,
     GivingBack,
+    /// The scan failed, and the same round starts again when the next would.
+    Stalled,
 }
 
 struct Round {
     phase: Phase,
-    held: Held,
     marks: Marks,
     scan: Scan,
-    /// Unmarked slots of one class, on their way back.
-    batch: Stack<Vacant>,
-    held_back: usize,
+    give_back: GiveBack,
     has_complained: bool,
 }
 
 pub(crate) struct Sweeper {
-    arena: &'static Arena,
     round: Lock<Round>,
-    /// What waits for the next round.
-    waiting: Lock<Held>,
+    /// Those of the round. A block is held under this lock, so that it joins no scan that has begun.
+    marks: Lock<Marks>,
     is_under_way: AtomicBool,
     /// The weight of what was freed since the last round began, and what starts the next.
     new_weight: AtomicUsize,
@@ -68,40 +59,37 @@ pub(crate) struct Sweeper {
 
 impl Gate for Sweeper {
     fn hold_slots(&self, freed: &mut Stack<Vacant>) {
-        let bytes = freed
-            .first()
-            .map_or(0, |slot| freed.len() * slot.slot().span().len);
-        self.new_weight.fetch_add(bytes, Relaxed);
-        self.held_bytes.fetch_add(bytes, Relaxed);
-        // With no memory to list them in, they are held for good.
-        let _ = self.waiting.lock().slots.extend(freed.drain(), self.arena);
+        let size = freed.first().map_or(0, |it| it.bag().key.class.slot_size());
+        self.new_weight.fetch_add(freed.len() * size, Relaxed);
+        self.held_bytes.fetch_add(freed.len() * size, Relaxed);
+        let marks = self.marks.lock();
+        for slot in freed.drain().map(|slot| slot.slot()) {
+            marks.hold(&marks.of(slot.bag())[slot.index()]);
+        }
     }
 
     fn hold_large(&self, record: &'static Large) {
+        let size = record.block().size;
         // Its pages are gone, so it costs only its record and its address space.
-        self.new_weight
-            .fetch_add(4096 + record.block().size / 64, Relaxed);
-        self.held_bytes.fetch_add(record.block().size, Relaxed);
-        let _ = self.waiting.lock().large.push_back(record, self.arena);
+        self.new_weight.fetch_add(4096 + size / 64, Relaxed);
+        self.held_bytes.fetch_add(size, Relaxed);
+        self.marks.lock().hold(&record.mark);
     }
 }
 
 impl Sweeper {
     pub fn new(arena: &'static Arena, rules: &mut Rules) -> Option<&'static Self> {
-        let mut round = Round {
+        let marks = Marks::new(rules);
+        let round = Round {
             phase: Phase::Resting,
-            held: Held::default(),
-            marks: Marks::new(rules),
+            marks,
             scan: Scan::new(arena)?,
-            batch: Stack::default(),
-            held_back: 0,
+            give_back: GiveBack::new(arena)?,
             has_complained: false,
         };
-        round.batch.grow_to(64, arena)?;
         let sweeper = arena.keep(Self {
-            arena,
             round: Lock::new(round),
-            waiting: Lock::default(),
+            marks: Lock::new(marks),
             is_under_way: AtomicBool::new(false),
             new_weight: AtomicUsize::new(0),
             threshold: AtomicUsize::new(LEAST_BYTES),
@@ -113,7 +101,7 @@ impl Sweeper {
     }
 
     pub fn locks(&self) -> [&RawLock; 2] {
-        [self.round.raw(), self.waiting.raw()]
+        [self.round.raw(), self.marks.raw()]
     }
 
     pub fn count(&self, stats: &mut Stats) {
@@ -125,118 +113,87 @@ impl Sweeper {
     /// Does a step of a round, if one is due.
     #[inline]
     pub fn work(&self, heap: &Heap, cache: &mut Cache) {
-        let (weight, threshold) = (self.new_weight.load(Relaxed), self.threshold.load(Relaxed));
-        if weight >= threshold || self.is_under_way.load(Relaxed) {
-            // Threads that free faster than one can sweep take turns, or memory would know no bound.
-            let is_behind = weight >= 2 * threshold;
-            if let Some(mut round) = self
-                .round
-                .try_lock()
-                .or_else(|| is_behind.then(|| self.round.lock()))
-                && (self.is_under_way.load(Relaxed) || self.new_weight.load(Relaxed) >= threshold)
-            {
-                self.step(heap, cache, &mut round);
-            }
+        if !self.is_due() {
+            return;
+        }
+        // Threads that free faster than one can sweep take turns, or memory would know no bound.
+        let is_behind = self.new_weight.load(Relaxed) >= 2 * self.threshold.load(Relaxed);
+        let round = match is_behind {
+            true => Some(self.round.lock()),
+            false => self.round.try_lock(),
+        };
+        if let Some(mut round) = round.filter(|_| self.is_due()) {
+            self.step(heap, cache, &mut round);
         }
     }
 
-    /// Sweeps all that has been freed, now. False if nothing came of it.
+    #[inline]
+    fn is_due(&self) -> bool {
+        self.new_weight.load(Relaxed) >= self.threshold.load(Relaxed)
+            || self.is_under_way.load(Relaxed)
+    }
+
+    /// Sweeps all that has been freed, now. False if even an empty heap would not leave `needed`
+    /// bytes, so that an absurd request costs no scan.
     #[cold]
-    pub fn sweep_all(&self, heap: &Heap, cache: &mut Cache) -> bool {
+    pub fn sweep_all(&self, heap: &Heap, cache: &mut Cache, needed: usize) -> bool {
+        if !pages::would_grant(needed.saturating_sub(heap.mapped_bytes())) {
+            return false;
+        }
         heap.empty_lists(cache);
-        let (mut round, before) = (self.round.lock(), self.held_bytes.load(Relaxed));
-        for _ in 0..1 + usize::from(self.is_under_way.load(Relaxed)) {
-            self.step(heap, cache, &mut round);
+        let mut round = self.round.lock();
+        // A round that has begun leaves out what was freed since.
+        for _ in 0..1 + usize::from(round.phase != Phase::Resting) {
+            if self.held_bytes.load(Relaxed) > 0 {
+                self.step(heap, cache, &mut round);
+            }
             while self.is_under_way.load(Relaxed) {
                 self.step(heap, cache, &mut round);
             }
         }
-        self.held_bytes.load(Relaxed) != before
+        true
     }
 
     #[inline(never)]
     fn step(&self, heap: &Heap, cache: &mut Cache, round: &mut Round) {
         let outcome = match round.phase {
-            Phase::Resting => self.begin(heap, round),
-            Phase::Scanning => round
-                .scan
-                .step(heap, &round.marks)
-                .map(|is_done| match is_done {
-                    true => Phase::GivingBack,
-                    false => Phase::Scanning,
-                }),
+            Phase::Resting | Phase::Stalled => self.begin(heap, round),
+            Phase::Scanning => match round.scan.step(heap, round.marks) {
+                Ok(true) => Ok(Phase::GivingBack),
+                other => other.map(|_| Phase::Scanning),
+            },
             Phase::GivingBack => Ok(self.give_back(heap, cache, round)),
         };
         round.phase = outcome.unwrap_or_else(|Errno(errno)| {
             if !mem::replace(&mut round.has_complained, true) {
-                log::write(Entry::Warning(format_args!("sweep: memory cannot be scanned (errno {errno}), so freed blocks are not being reused")));
+                log::write(Entry::Warning(format_args!(
+                    "sweep: memory cannot be scanned (errno {errno}), \
+                    so freed blocks are not being reused"
+                )));
             }
-            Phase::Resting
+            Phase::Stalled
         });
-        self.is_under_way
-            .store(!matches!(round.phase, Phase::Resting), Relaxed);
+        let is_under_way = matches!(round.phase, Phase::Scanning | Phase::GivingBack);
+        self.is_under_way.store(is_under_way, Relaxed);
     }
 
     fn begin(&self, heap: &Heap, round: &mut Round) -> Result<Phase, Errno> {
         self.new_weight.store(0, Relaxed);
-        // A round that failed has left its blocks here, and they go first.
-        if round.held.slots.len() + round.held.large.len() == 0 {
-            mem::swap(&mut round.held, &mut self.waiting.lock());
+        if round.phase == Phase::Resting {
+            round.marks = round.marks.next();
+            *self.marks.lock() = round.marks;
         }
-        round.held_back = 0;
-        round.marks.begin_round();
-        round
-            .scan
-            .begin(heap, &round.marks)
-            .map(|()| Phase::Scanning)
+        round.scan.begin(heap, round.marks)?;
+        Ok(Phase::Scanning)
     }
 
     fn give_back(&self, heap: &Heap, cache: &mut Cache, round: &mut Round) -> Phase {
-        let Round {
-            held,
-            marks,
-            batch,
-            held_back,
-            ..
-        } = round;
-        let mut bytes = 0;
-        for _ in 0..SLOTS_IN_A_STEP {
-            let Some(slot) = held.slots.pop_front() else {
-                break;
-            };
-            if marks.has_slot(slot.slot()) {
-                *held_back += 1;
-                let _ = self.waiting.lock().slots.push_back(slot, self.arena);
-                continue;
-            }
-            let class = slot.bag().key.class;
-            if batch.room().is_none() || batch.first().is_some_and(|it| it.bag().key.class != class)
-            {
-                heap.readmit_slots(&mut cache.local, batch);
-            }
-            bytes += class.slot_size();
-            if let Some(room) = batch.room() {
-                room.put(slot);
-            }
-            if bytes >= BYTES_IN_A_STEP {
-                break;
-            }
-        }
-        heap.readmit_slots(&mut cache.local, batch);
-        for record in held.large.take_front(LARGE_IN_A_STEP) {
-            if marks.has_large(record) {
-                *held_back += 1;
-                let _ = self.waiting.lock().large.push_back(record, self.arena);
-            } else {
-                bytes += record.block().size;
-                heap.readmit_large(&mut cache.local, record);
-            }
-        }
+        let (bytes, is_done) = round.give_back.step(heap, cache, round.marks);
         self.held_bytes.fetch_sub(bytes, Relaxed);
-        if held.slots.len() + held.large.len() > 0 {
+        if !is_done {
             return Phase::GivingBack;
         }
-        self.held_back.store(*held_back, Relaxed);
+        self.held_back.store(round.scan.blocks_found(), Relaxed);
         self.rounds.fetch_add(1, Relaxed);
         let share = heap.options.sweep_share.of(round.scan.bytes_read());
         self.threshold.store(share.max(LEAST_BYTES), Relaxed);

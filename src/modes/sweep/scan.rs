@@ -7,12 +7,14 @@ use crate::heap::Heap;
 use crate::heap::space::{Arena, Stack};
 use crate::sys::Errno;
 use crate::sys::memory::{self, PageMap};
-use crate::sys::pages::Span;
+use crate::sys::pages::{Span, round_down};
 
 const BUFFER_WORDS: usize = 8 << 10;
 /// A step ends when it has read this much. A page that it skips counts for `SKIP_COST` bytes.
 const STEP_BYTES: usize = 2 << 20;
 const SKIP_COST: usize = 16;
+/// What a page counts for that the kernel would not copy.
+const REFUSAL_COST: usize = 4 << 10;
 /// How much of the sweeping thread's own stack is read again, as a round begins and ends.
 const STACK_BYTES: usize = 256 << 10;
 
@@ -20,17 +22,22 @@ pub(super) struct Scan {
     /// What is left to read.
     spans: Stack<Span>,
     buffer: &'static mut [usize; BUFFER_WORDS],
-    page_states: &'static mut [u64; 512],
+    page_states: &'static mut [u64; STEP_BYTES / 4096],
     cost: usize,
+    found: usize,
 }
 
 impl Scan {
     pub fn new(arena: &Arena) -> Option<Self> {
+        // A scan at a limit on memory may not be able to grow this.
+        let mut spans = Stack::default();
+        spans.grow_to(1024, arena)?;
         Some(Self {
-            spans: Stack::default(),
+            spans,
             buffer: arena.keep_array(|_| 0)?,
             page_states: arena.keep_array(|_| 0)?,
             cost: 0,
+            found: 0,
         })
     }
 
@@ -39,43 +46,38 @@ impl Scan {
         self.cost
     }
 
-    pub fn begin(&mut self, heap: &Heap, marks: &Marks) -> Result<(), Errno> {
+    /// The held blocks to which the latest round found a pointer.
+    pub fn blocks_found(&self) -> usize {
+        self.found
+    }
+
+    pub fn begin(&mut self, heap: &Heap, marks: Marks) -> Result<(), Errno> {
         self.spans.drain().for_each(drop);
-        self.cost = 0;
+        (self.cost, self.found) = (0, 0);
         memory::private_mappings(self.buffer, |span| {
             if !heap.arena.contains(span.start) {
-                self.spans
-                    .make_room(heap.arena)
-                    .ok_or(Errno(libc::ENOMEM))?
-                    .put(span);
+                let room = self.spans.make_room(heap.arena);
+                room.ok_or(Errno(libc::ENOMEM))?.put(span);
             }
             Ok(())
         })?;
-        self.read_own_thread(heap, marks)
+        if self.spans.is_empty() {
+            // Every process has a stack, so a sandbox has masked the list.
+            return Err(Errno(libc::ENODATA));
+        }
+        self.read_own_thread(heap, marks, &PageMap::open())
     }
 
     /// True once all has been read.
-    pub fn step(&mut self, heap: &Heap, marks: &Marks) -> Result<bool, Errno> {
+    pub fn step(&mut self, heap: &Heap, marks: Marks) -> Result<bool, Errno> {
         let (page_map, enough) = (PageMap::open(), self.cost + STEP_BYTES);
         while self.cost < enough {
             let Some(rest) = self.spans.last_mut() else {
-                return self.read_own_thread(heap, marks).map(|()| true);
+                return self.read_own_thread(heap, marks, &page_map).map(|()| true);
             };
-            let Some(part) = rest.take(rest.len.min(self.page_states.len() * heap.page).max(1))
-            else {
-                self.spans.pop();
-                continue;
-            };
-            let count = part.len / heap.page;
-            self.cost += count * SKIP_COST;
-            page_map.read(part.start / heap.page, &mut self.page_states[..count]);
-            let mut first = 0;
-            while first < count {
-                let states = self.page_states[first..count].iter();
-                let used = states.take_while(|&&state| PageMap::is_used(state)).count();
-                let (start, len) = (part.start + first * heap.page, used * heap.page);
-                self.read(heap, marks, Span { start, len })?;
-                first += used + 1;
+            match rest.take(rest.len.clamp(1, STEP_BYTES)) {
+                Some(part) => self.read_used(heap, marks, &page_map, part)?,
+                None => _ = self.spans.pop(),
             }
         }
         Ok(false)
@@ -83,34 +85,58 @@ impl Scan {
 
     /// Pointers move fastest through the registers and the stack.
     #[inline(never)]
-    fn read_own_thread(&mut self, heap: &Heap, marks: &Marks) -> Result<(), Errno> {
+    fn read_own_thread(&mut self, heap: &Heap, marks: Marks, map: &PageMap) -> Result<(), Errno> {
         let registers = memory::preserved_registers();
-        marks.note(heap, &registers);
-        let (start, len) = (
-            core::hint::black_box(&raw const registers) as usize,
-            STACK_BYTES,
-        );
-        let mut rest = Span { start, len };
-        while let read @ 1.. = self.read_once(heap, marks, rest)? {
-            rest.take(read);
+        self.found += marks.note(heap, &registers);
+        let top = core::hint::black_box(&raw const registers) as usize;
+        let end = round_down(top + STACK_BYTES, heap.page);
+        self.read_used(heap, marks, map, Span::between(top, end))
+    }
+
+    /// Reads what the program has written in `span`, which ends with a page. `page_states` has room
+    /// for all its pages.
+    fn read_used(
+        &mut self,
+        heap: &Heap,
+        marks: Marks,
+        map: &PageMap,
+        span: Span,
+    ) -> Result<(), Errno> {
+        let pages = span.outer_pages(heap.page);
+        let count = pages.len / heap.page;
+        self.cost += count * SKIP_COST;
+        map.read(pages.start / heap.page, &mut self.page_states[..count]);
+        let mut first = 0;
+        while first < count {
+            let states = self.page_states[first..count].iter();
+            let used = states.take_while(|&&state| PageMap::is_used(state)).count();
+            let start = pages.start + first * heap.page;
+            self.read(heap, marks, start.max(span.start), start + used * heap.page)?;
+            first += used + 1;
         }
         Ok(())
     }
 
-    fn read(&mut self, heap: &Heap, marks: &Marks, mut rest: Span) -> Result<(), Errno> {
-        while rest.len > 0 {
-            let read = self.read_once(heap, marks, rest)?;
-            rest.take(read.max(heap.page));
+    /// Passes over any page that cannot be read.
+    fn read(
+        &mut self,
+        heap: &Heap,
+        marks: Marks,
+        mut next: usize,
+        end: usize,
+    ) -> Result<(), Errno> {
+        while next < end {
+            let words = &mut self.buffer[..BUFFER_WORDS.min((end - next) / 8)];
+            let count = memory::read(next, words)?;
+            self.found += marks.note(heap, &words[..count]);
+            (next, self.cost) = match count {
+                0 => (
+                    round_down(next, heap.page) + heap.page,
+                    self.cost + REFUSAL_COST,
+                ),
+                _ => (next + 8 * count, self.cost + 8 * count),
+            };
         }
         Ok(())
-    }
-
-    /// Reads from the start of `span`, and returns how much of it could be read.
-    fn read_once(&mut self, heap: &Heap, marks: &Marks, span: Span) -> Result<usize, Errno> {
-        let words = &mut self.buffer[..BUFFER_WORDS.min(span.len / 8)];
-        let count = memory::read(span.start, words)?;
-        marks.note(heap, &words[..count]);
-        self.cost += 8 * count;
-        Ok(8 * count)
     }
 }

@@ -94,6 +94,20 @@ impl<'a> Ledger<'a> {
         self.bag(loan.bag)?.slot(loan.index as usize)
     }
 
+    /// `None` if a keeper has the book.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn is_lent(&self, slot: Slot) -> Option<bool> {
+        let (bag, index) = (slot.bag().enrolment().bag, slot.index() as u32);
+        let is_here = self.heap.seams.keeper.is_none();
+        is_here.then(|| self.accounts.book.is_lent(Loan { bag, index }))
+    }
+
+    /// For tests that tamper with it.
+    #[cfg(test)]
+    pub fn book(&mut self) -> &mut Book {
+        &mut self.accounts.book
+    }
+
     pub(super) fn stock(&mut self, key: PoolKey) -> Option<&mut Stock> {
         let accounts = &mut *self.accounts;
         let stock = accounts.stocks.entry(key.packed(), self.heap.arena)?;
@@ -131,7 +145,10 @@ impl<'a> Ledger<'a> {
         claim: &mut Option<BagId>,
         most: usize,
         supply: Supply,
-    ) -> Option<impl ExactSizeIterator<Item = Vacant> + use<'l>> {
+    ) -> Option<(
+        &'static Bag,
+        impl ExactSizeIterator<Item = Vacant> + use<'l>,
+    )> {
         let pool = self.stock(key)?.id?;
         let lot = loop {
             let out = &mut local.indices[..most.min(MOST_IN_BULK)];
@@ -148,7 +165,7 @@ impl<'a> Ledger<'a> {
         let bag = self.bag(*claim.insert(lot.bag))?;
         // SAFETY: a book lends only slots that exist, and that nobody has.
         let vacant = move |&index: &u16| unsafe { Vacant::new(bag, index.into()) };
-        Some(local.indices[..lot.count].iter().map(vacant))
+        Some((bag, local.indices[..lot.count].iter().map(vacant)))
     }
 
     /// Returns slots of this book's classes.
@@ -163,8 +180,16 @@ impl<'a> Ledger<'a> {
                 self.give_loans(local, count);
             }
             if count < MOST_IN_BULK {
-                return;
+                break;
             }
+        }
+        local.chores.surplus_books |= u32::from(self.has_surplus()) << self.number;
+    }
+
+    fn has_surplus(&mut self) -> bool {
+        match self.heap.seams.keeper {
+            None => self.accounts.book.has_surplus(),
+            Some(keeper) => keeper.has_surplus(self),
         }
     }
 

@@ -10,9 +10,11 @@ use super::shard::{CALLS_IN_A_TICK, Shard};
 use super::slot::{Depth, PoolKey, Ready, Slot, Vacant};
 use super::space::Stack;
 use crate::settings::Wipe;
+use crate::sys::pages::round_down;
+use crate::sys::prefetch;
 
 /// A list holds about this much, so a big slot travels alone.
-const BATCH_BYTES: usize = 4 << 10;
+const BATCH_BYTES: usize = 8 << 10;
 /// A thread adds its count of bytes to the heap's when it has come this far.
 const UNTOLD_BYTES: usize = 16 << 10;
 
@@ -43,52 +45,61 @@ impl Heap {
             count = 1 + local.random.below(count);
         }
         let freed = &mut cache.freed[class.index()];
-        let calls = freed.len() + count;
+        local.chores.calls += count;
         self.receive(local, freed);
 
         let mut shard = self.shards.lock(local, class);
         self.queue(&mut shard, local, freed);
         let pool = shard.pool(key, self)?;
-        self.with_checks(
-            class,
-            #[inline(always)]
-            |checks| {
-                let (first, offsets) = (margins(class.slot_size()).0, self.classes.offsets(class));
-                let is_fixed = self.seams.rules.fixed_offsets;
-                pool.draw(
-                    self,
-                    local,
-                    (count, supply),
-                    #[inline(always)]
-                    |slot, local| {
-                        let slot = slot.make_ready(class, checks, |span| match offsets {
-                            1 => first,
-                            _ if is_fixed => {
-                                first + checks.fixed_choice(span.start, offsets) * ALIGN
-                            }
-                            _ => first + local.random.below(offsets) * ALIGN,
-                        });
-                        if let Some(room) = ready.room() {
-                            room.put(slot);
-                        }
-                    },
-                );
-            },
-        );
+        pool.draw(self, local, &mut cache.passing, count, supply);
         let (is_cold, is_growing) = (pool.is_cold(), pool.is_growing());
         drop(shard);
 
-        let slots = ready.iter().map(|ready| ready.vacant().slot());
+        cache
+            .passing
+            .last()
+            .inspect(|first| first.slot().prefetch());
+        self.prepare(local, class, &mut cache.passing, ready);
+        let slots = ready.iter().map(Ready::slot);
         if class.is_big() {
             slots.for_each(|slot| self.place_guards(slot.bag(), &mut local.random));
         } else if is_cold && class.is_small() {
             slots.for_each(|slot| self.fault_in(slot, is_growing));
         }
         self.count_out(local, (ready.len() * class.slot_size()) as isize);
-        self.visit_neighbours(local, ready.len(), |index| ready[index].vacant().slot());
-        let has_any = !ready.is_empty();
-        self.count_calls(cache, calls);
-        has_any.then_some(())
+        self.visit_neighbours(local, ready.len(), |index| ready[index].slot());
+        (!ready.is_empty()).then_some(())
+    }
+
+    /// Chooses the offsets of slots that have been drawn, and computes their canaries in one run.
+    #[inline(never)]
+    fn prepare(
+        &self,
+        local: &mut Local,
+        class: SizeClass,
+        drawn: &mut Stack<Vacant>,
+        ready: &mut Stack<Ready>,
+    ) {
+        let (first, offsets) = (margins(class.slot_size()).0, self.classes.offsets(class));
+        self.with_checks(
+            class,
+            #[inline(always)]
+            |checks| {
+                let (slots, kind) = (drawn.drain(), (class, checks));
+                if offsets == 1 {
+                    Ready::prepare(ready, slots, kind, |_| first);
+                } else if self.seams.rules.fixed_offsets {
+                    Ready::prepare(ready, slots, kind, |span| {
+                        first + checks.fixed_choice(span.start, offsets) * ALIGN
+                    });
+                } else {
+                    let mut choices = local.random.many_below(offsets, slots.len());
+                    Ready::prepare(ready, slots, kind, |_| {
+                        first + choices.next().unwrap_or(0) * ALIGN
+                    });
+                }
+            },
+        );
     }
 
     /// Adds a slot that has just been freed to its list, and hands in a list that is full.
@@ -96,9 +107,8 @@ impl Heap {
     pub(super) fn list_freed(&self, cache: &mut Cache, slot: Vacant) {
         let (class, local) = (slot.bag().key.class, &mut cache.local);
         let freed = &mut cache.freed[class.index()];
-        let mut calls = 0;
         if class.is_small() && freed.room().is_none() {
-            calls = freed.len();
+            self.fetch_ahead(class, freed);
             self.hand_in(local, freed);
             let _ = freed.grow_to(
                 Self::next_capacity(local, class, freed.capacity()),
@@ -111,9 +121,24 @@ impl Heap {
             room.put(slot);
             (local.chores.last_alone, local.chores.alone_is_new) = (class, true);
             self.hand_in(local, &mut cache.passing);
-            calls += 1;
         }
-        self.count_calls(cache, calls);
+    }
+
+    /// Blocks that were allocated in order lie shuffled, which defeats the processor's own
+    /// prefetching when the program frees them in order. So each free fetches for those around it.
+    #[inline(never)]
+    fn fetch_ahead(&self, class: SizeClass, freed: &[Vacant]) {
+        const FITS_THE_CACHES: isize = 2 << 20;
+        const LINES: usize = 8;
+        let shares_bag = |pair: &&[Vacant]| core::ptr::eq(pair[0].bag(), pair[1].bag());
+        if self.shared.bytes_out.load(Relaxed) > FITS_THE_CACHES
+            && 3 * freed.windows(2).filter(shares_bag).count() > freed.len()
+        {
+            for slot in freed.iter().map(Vacant::slots_of(class)) {
+                let first = round_down(slot.span().start, LINES * 64);
+                (0..LINES).for_each(|line| prefetch(first + line * 64));
+            }
+        }
     }
 
     /// Passes a list of freed slots, all of one class, to their pools.
@@ -141,6 +166,7 @@ impl Heap {
         if key.class.is_small() && (self.options.wipe == Wipe::All || key.partition != 0) {
             self.verify_freed(local, key.class, freed);
         }
+        local.chores.calls += freed.len();
         self.visit_neighbours(local, freed.len(), |index| freed[index].slot());
         self.count_out(local, -((freed.len() * key.class.slot_size()) as isize));
         if let Some(gate) = self.seams.gate {
@@ -165,24 +191,31 @@ impl Heap {
     /// Queues slots that may be of several partitions.
     #[inline(never)]
     fn queue_each(&self, shard: &mut Shard, local: &mut Local, freed: &mut Stack<Vacant>) {
-        for mut slot in freed.drain() {
+        for slot in freed.drain() {
             let key = slot.bag().key;
-            if key.class.is_big() && key.partition != 0 {
-                if shard.latest.is_none() {
-                    shard.latest = self.arena.keep_array(|_| None);
-                }
-                if let Some(latest) = &mut shard.latest {
-                    let Some(before) = latest[key.class.index()].replace(slot) else {
-                        continue;
-                    };
-                    self.inspect(local, before.slot(), Depth::Whole);
-                    slot = before;
-                }
+            let came_at_once = key.partition != 0 && (key.class.is_big() || local.longest == 0);
+            if came_at_once && shard.latest.is_none() {
+                shard.latest = self.arena.keep_array(|_| None);
             }
-            match shard.pool(slot.bag().key, self) {
-                Some(pool) => pool.admit(self, local, [slot].into_iter()),
-                None => self.ledger(key.class).give(local, [slot].into_iter()),
+            let mut slot = Some(slot);
+            if let Some(latest) = shard.latest.as_mut().map(|all| &mut all[key.class.index()])
+                && let Some(before) = core::mem::replace(latest, slot.take_if(|_| came_at_once))
+            {
+                self.inspect(local, before.slot(), Depth::Whole);
+                self.queue_one(shard, local, before);
             }
+            if let Some(slot) = slot {
+                self.queue_one(shard, local, slot);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn queue_one(&self, shard: &mut Shard, local: &mut Local, slot: Vacant) {
+        let key = slot.bag().key;
+        match shard.pool(key, self) {
+            Some(pool) => pool.admit(self, local, [slot].into_iter()),
+            None => self.ledger(key.class).give(local, [slot].into_iter()),
         }
     }
 
@@ -235,21 +268,26 @@ impl Heap {
         }
     }
 
-    /// Does the other chores that so many calls have earned.
+    /// Does the other chores that calls have earned. It comes once a call is over, when the stack is
+    /// shallow.
     #[inline(always)]
-    pub(super) fn count_calls(&self, cache: &mut Cache, calls: usize) {
-        let interval = self.options.patrol_interval as usize;
-        if interval > 0 {
-            cache.local.chores.patrol += calls;
-            while cache.local.chores.patrol >= interval {
-                cache.local.chores.patrol -= interval;
-                self.patrol(cache);
-            }
-        }
-        cache.local.chores.clock += calls;
-        if cache.local.chores.clock >= CALLS_IN_A_TICK {
-            cache.local.chores.clock = 0;
+    pub fn do_chores(&self, cache: &mut Cache) {
+        let calls = core::mem::take(&mut cache.local.chores.calls);
+        let (chores, interval) = (
+            &mut cache.local.chores,
+            self.options.patrol_interval as usize,
+        );
+        (chores.patrol, chores.clock) = (chores.patrol + calls, chores.clock + calls);
+        if chores.clock >= CALLS_IN_A_TICK {
+            chores.clock = 0;
             self.tick(&mut cache.local);
+        }
+        if cache.local.chores.surplus_books != 0 {
+            self.release_surplus(&mut cache.local);
+        }
+        while interval > 0 && cache.local.chores.patrol >= interval {
+            cache.local.chores.patrol -= interval;
+            self.patrol(cache);
         }
     }
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use libc::{SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap};
 
 use crate::sys::pages::{self, Span};
-use crate::sys::{Errno, syscall};
+use crate::sys::{Errno, syscall, task};
 
 const CALLS: [c_long; 5] = [SYS_mmap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_mremap];
 
@@ -61,6 +61,9 @@ struct State {
     quirks: Quirks,
     refusal: Refusal,
     has_refused: bool,
+    may_have_kept_contents: bool,
+    /// A ledger's server has a copy of all this, and must not use it.
+    process: u32,
 }
 
 std::thread_local!(static STATE: RefCell<State> = RefCell::default());
@@ -69,7 +72,7 @@ pub(super) struct Kernel(());
 
 impl Kernel {
     pub fn stand_in(quirks: Quirks) -> Self {
-        STATE.with_borrow_mut(|state| state.quirks = quirks);
+        STATE.with_borrow_mut(|state| (state.quirks, state.process) = (quirks, task::process()));
         pages::STAND_IN.set(Some(|number, args| {
             STATE.with_borrow_mut(|state| state.call(number, args))
         }));
@@ -78,6 +81,32 @@ impl Kernel {
 
     pub fn plan(&self, refusal: Refusal) {
         STATE.with_borrow_mut(|state| state.refusal = refusal);
+    }
+
+    pub fn quirks(&self) -> Quirks {
+        STATE.with_borrow(|state| state.quirks)
+    }
+
+    /// The bytes of the heap's mappings that have pages, other than the shared zero page.
+    #[cfg(test)]
+    pub fn resident_bytes(&self) -> usize {
+        let (mut is_the_heaps, mut kib) = (false, 0);
+        for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
+            if let Some(Ok(start)) = line
+                .split_once('-')
+                .map(|it| usize::from_str_radix(it.0, 16))
+            {
+                is_the_heaps = STATE.with_borrow(|state| state.end_of(start).is_some());
+            } else if let Some(rest) = line.strip_prefix("Rss:").filter(|_| is_the_heaps) {
+                kib += rest.trim_end_matches("kB").trim().parse::<usize>().unwrap();
+            }
+        }
+        kib << 10
+    }
+
+    /// Whether it has refused to unmap pages, or to make them writable so that they can be erased.
+    pub fn may_have_kept_contents(&self) -> bool {
+        STATE.with_borrow(|state| state.may_have_kept_contents)
     }
 
     pub fn has_refused(&self) -> bool {
@@ -98,6 +127,10 @@ impl Drop for Kernel {
 impl State {
     fn call(&mut self, number: c_long, given: &[usize]) -> Result<usize, Errno> {
         let mut args: [usize; 6] = core::array::from_fn(|at| *given.get(at).unwrap_or(&0));
+        if task::process() != self.process {
+            // SAFETY: the server answers for the call.
+            return unsafe { syscall(number, args) };
+        }
         let [start, len, new_len, flags, new_start, _] = args;
         let (span, has) = (Span { start, len }, |flag: i32| flags & flag as usize != 0);
         if number != SYS_mmap || has(libc::MAP_FIXED) {
@@ -108,11 +141,13 @@ impl State {
         if number == SYS_mremap && has(libc::MREMAP_FIXED) {
             self.assert_mapped(Span::between(new_start, new_start + new_len), number);
         }
-        if self.refusal.strikes(number) {
-            self.has_refused = true;
-            return Err(Errno(libc::ENOMEM));
-        } else if number == SYS_madvise && self.quirks.ignores_advice {
+        let opens_pages = number == SYS_mprotect && new_len & libc::PROT_WRITE as usize != 0;
+        if number == SYS_madvise && self.quirks.ignores_advice {
             return Ok(0);
+        } else if self.refusal.strikes(number) {
+            self.has_refused = true;
+            self.may_have_kept_contents |= number == SYS_munmap || opens_pages;
+            return Err(Errno(libc::ENOMEM));
         }
         // SAFETY: the heap answers for the call, which changes only the heap's own mappings.
         let result = unsafe { syscall(number, args) }?;
@@ -128,16 +163,17 @@ impl State {
         Ok(result)
     }
 
+    /// The end of the heap's mapping at `address`.
+    fn end_of(&self, address: usize) -> Option<usize> {
+        let (_, &end) = self.mapped.range(..=address).next_back()?;
+        (end > address).then_some(end)
+    }
+
     fn assert_mapped(&self, span: Span, number: c_long) {
         let mut reached = span.start;
         while reached < span.end() {
-            let end = self
-                .mapped
-                .range(..=reached)
-                .next_back()
-                .map(|(_, &end)| end);
-            assert!(end > Some(reached), "call {number} on foreign {span:x?}");
-            reached = end.unwrap();
+            let end = self.end_of(reached);
+            reached = end.unwrap_or_else(|| panic!("call {number} on foreign {span:x?}"));
         }
     }
 
@@ -151,18 +187,4 @@ impl State {
             self.mapped.extend(rests.filter(|(start, end)| start < end));
         }
     }
-}
-
-/// Whether reading `address` would succeed. The kernel tries it, so nothing faults.
-pub(super) fn is_accessible(address: usize) -> bool {
-    let (word, no_time) = (address & !3, [0_u64; 2]);
-    let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
-    // SAFETY: the call only reads the word and the timeout.
-    let result = unsafe {
-        syscall(
-            libc::SYS_futex,
-            [word, wait, 0x5eed, no_time.as_ptr() as usize],
-        )
-    };
-    result != Err(Errno(libc::EFAULT))
 }

@@ -2,16 +2,24 @@
 //!
 //! Any bytes are a script: options, a seed, and a program's calls. The script runs on a heap of its
 //! own, and panics where the heap breaks a promise. None of this is in an ordinary build.
+//! With `GUARDER_TEST_TRACE` set, a script prints each step before it takes it.
 
 #![allow(unsafe_code)]
 
 mod block;
 mod bugs;
 mod calls;
+#[cfg(test)]
+mod footprint;
 mod kernel;
 mod program;
 mod script;
+#[cfg(test)]
+mod tampering;
+#[cfg(test)]
+mod threads;
 
+use self::calls::Process;
 use self::kernel::Kernel;
 use self::program::Program;
 use self::script::{Setup, Step};
@@ -33,16 +41,23 @@ pub fn run(bytes: &[u8], trouble: Trouble) {
     let Some((setup, steps)) = bytes.split_first_chunk() else {
         return;
     };
-    let setup = Setup::decode(setup);
+    let setup = Setup::decode(setup, trouble);
+    let is_traced = std::env::var_os("GUARDER_TEST_TRACE").is_some();
+    let trace = |event: &dyn core::fmt::Debug| _ = is_traced.then(|| std::eprintln!("{event:?}"));
+    trace(&setup);
     let kernel = Kernel::stand_in(setup.quirks);
     if trouble == Trouble::Refusals {
         kernel.plan(setup.first_refusal);
     }
-    let Some(mut program) = Program::start(&setup, &kernel) else {
+    let process = Process::start(&setup.options, setup.seed);
+    let Some(mut program) = (process.as_ref()).and_then(|it| Program::start(&it.runtime, &kernel))
+    else {
         return assert!(kernel.has_refused(), "no heap for {setup:?}");
     };
     for step in steps.as_chunks().0 {
-        program.take(Step::decode(step, trouble));
+        let step = Step::decode(step, trouble);
+        trace(&step);
+        program.take(step);
     }
     program.finish();
 }

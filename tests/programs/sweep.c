@@ -59,7 +59,7 @@ FRAME int next_block_overlaps(void) {
 // Allocates and frees until so many more scans have ended.
 static int is_reused_within(size_t scans) {
     for (size_t end = figure("sweeps") + scans; figure("sweeps") < end;)
-        for (size_t i = 0; i < 8 + 64 * KIB / (size + 16); i++)
+        for (size_t i = 0; i < 8 + MIB / (size + 16); i++)
             if (next_block_overlaps()) return 1;
     return 0;
 }
@@ -67,25 +67,27 @@ static int is_reused_within(size_t scans) {
 // Frees other blocks until so many more scans have ended.
 static void run_scans(size_t scans) {
     for (size_t end = figure("sweeps") + scans; figure("sweeps") < end;)
-        for (int i = 0; i < 500; i++) free(malloc(700));
+        for (int i = 0; i < 1500; i++) free(malloc(700));
 }
 
-// Lets a whole round pass, and then uses up the free slots. A large block's address is seldom used
+// Lets some rounds pass, and then uses up the free slots. A large block's address is seldom used
 // again even when it may be, so there the statistics must tell.
-FRAME int comes_back(size_t spray) {
-    scrub_stack(), run_scans(2);
-    if (size >= MIB) return figure("held_bytes") < size;
-    for (size_t i = 0; i < spray / (size + 16); i++)
+FRAME int comes_back(void) {
+    scrub_stack();
+    if (size >= MIB) return run_scans(3), figure("held_bytes") < size;
+    if (is_reused_within(3)) return 1;
+    for (size_t i = 0; i < 4 * MIB / (size + 16); i++)
         if (overlaps(new_block())) return 1;
     return 0;
 }
 
-static void expect_held(void) {
-    EXPECT(!is_reused_within(2) && !comes_back(4 * MIB) && figure("held_back_blocks") >= 1);
-}
+static void expect_held(void) { EXPECT(!comes_back() && figure("held_back_blocks") >= 1); }
 
-// Once the pointer is gone, the block must come back: so it was the pointer that held it.
-static void expect_released(void) { EXPECT(comes_back(64 * MIB)); }
+// Once the pointer is gone, the block must come back: so it was the pointer that held it. A stale
+// word in one of the allocator's own frames may hold it for some rounds more.
+static void expect_released(void) {
+    for (int tries = 0; !comes_back(); tries++) EXPECT(tries < 20);
+}
 
 static void expect_held_by(char *volatile *root, size_t offset) {
     dangle(root, offset), expect_held();
@@ -342,13 +344,13 @@ static void an_absurd_request_costs_no_scan(void) {
 }
 
 static void *churn_for_ever(void *unused) {
-    for (;;) churn((void *)1000);
+    for (size_t i = 0;; i++) free(malloc(i % 1000 ? i % 600 : i / 1000 % 8 * 70000));
 }
 
 // The other thread is often in the middle of a round.
 static void forks(void) {
-    start_thread(churn_for_ever, NULL);
     dangle(&global, 0);
+    start_thread(churn_for_ever, NULL);
     for (int i = 0; i < 4; i++) {
         pid_t child = fork();
         if (!child) expect_held(), _exit(0);
@@ -358,8 +360,9 @@ static void forks(void) {
 }
 
 static void holds_among_threads(void) {
+    dangle(&global, 0);
     for (int i = 0; i < 3; i++) start_thread(churn_for_ever, NULL);
-    dangle(&global, 0), expect_held();
+    expect_held();
 }
 
 CASES(CASE(nothing), CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_block), CASE(in_a_large_block),

@@ -110,7 +110,7 @@ impl Heap {
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        self.count_calls(cache, 1);
+        cache.local.chores.calls += 1;
         let run = self.take_recycled(request, purpose);
         let access = if run.is_some() {
             Access::None
@@ -138,9 +138,10 @@ impl Heap {
         let block = held.record.block();
         held.word = Word::new(State::Live(request.family), 0, 0);
         self.shared.large.count(local, 1, block.size as isize);
-        // SAFETY: the open pages are accessible, and do not lie at zero.
+        // SAFETY: the room is accessible, and does not lie at zero.
         unsafe {
-            self.large_checks().arm_within(block, held.extent.open);
+            self.large_checks()
+                .arm_within(block, held.extent.room(self.page));
             held.restore(&self.seams);
             NonNull::new_unchecked(block.start as *mut u8)
         }
@@ -199,7 +200,7 @@ impl Heap {
     ) {
         if let Some(held) = self.take_large(&mut cache.local, record, address, claim) {
             self.end_large(&mut cache.local, held);
-            self.count_calls(cache, 1);
+            cache.local.chores.calls += 1;
         }
     }
 

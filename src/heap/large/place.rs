@@ -12,6 +12,9 @@ use crate::sys::pages::{self, Access, Span, round_down, round_up};
 
 /// A carved extent that is longer than this is unmapped once its block is freed.
 const LONGEST_KEPT: usize = 1 << 20;
+/// Placing an extent costs time and metadata in proportion to its length, even if it then cannot be
+/// mapped. From this size up, the kernel is asked first.
+const DOUBTFUL: usize = 1 << 32;
 
 /// What decides a block's place, once its extent is known.
 #[derive(Clone, Copy)]
@@ -20,6 +23,8 @@ struct Plan {
     is_snug: bool,
     /// Where the block must lie within a page, since its pages will be moved there.
     in_page: Option<usize>,
+    /// The fewest bytes to open.
+    least_open: usize,
     chance: u64,
 }
 
@@ -35,11 +40,19 @@ impl Heap {
         in_page: Option<usize>,
         access: Access,
     ) -> Option<Held> {
+        if request.size >= DOUBTFUL && !pages::would_grant(request.size) {
+            return None;
+        }
         let (is_snug, chance) = (purpose == Purpose::Snug, local.random.word());
         let plan = Plan {
             request,
             is_snug,
             in_page,
+            least_open: if is_snug {
+                0
+            } else {
+                self.kept_len(request.size)
+            },
             chance,
         };
         let is_apart = access == Access::None || self.can_lie_apart(local, is_snug);
@@ -88,7 +101,7 @@ impl Heap {
         let (lead, gap) = self.lead_and_gap(plan);
         let pages = round_up(plan.request.size + room + CANARY_LEN + self.page, self.page);
         let len = round_up(
-            lead + gap + plan.request.align() + pages + self.page,
+            lead + gap + plan.request.align() + pages.max(plan.least_open) + self.page,
             GRANULE,
         );
         match plan.request.partition == 0 && (is_apart || len > LONGEST_KEPT) {
@@ -104,6 +117,7 @@ impl Heap {
     }
 
     /// The block in the extent at `span`, and the pages to open for it.
+    #[inline(never)]
     fn place(&self, plan: Plan, span: Span) -> (Block, Span) {
         let (size, align, page) = (plan.request.size, plan.request.align(), self.page);
         let choose = |name: usize, bits: u64, choices: usize| match self.seams.rules.fixed_offsets {
@@ -134,10 +148,9 @@ impl Heap {
             }
         };
         let start = first_page + in_page;
-        (
-            Block { start, size },
-            self.pages_for(Block { start, size }, plan.is_snug),
-        )
+        let mut open = self.pages_for(Block { start, size }, plan.is_snug);
+        open.len = open.len.max(plan.least_open);
+        (Block { start, size }, open)
     }
 
     /// The pages to open for `block`. A snug one has only as much canary as fits before its guard.
@@ -146,6 +159,7 @@ impl Heap {
         Span::between(block.start, block.end() + canary).outer_pages(self.page)
     }
 
+    #[inline(never)]
     fn place_apart(&self, plan: Plan, len: usize, access: Access) -> Option<Held> {
         let mut held = self.spare_record()?;
         let mut regions = self.regions();
@@ -164,6 +178,7 @@ impl Heap {
         Some(held)
     }
 
+    #[inline(never)]
     fn carve(&self, local: &mut Local, plan: Plan, len: usize) -> Option<Held> {
         let mut held = self.spare_record()?;
         let carved = self.regions().carve(len);
@@ -187,6 +202,7 @@ impl Heap {
     }
 
     /// Opens an extent that has served the partition before.
+    #[inline(never)]
     fn reopen(
         &self,
         local: &mut Local,

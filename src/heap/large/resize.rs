@@ -56,7 +56,8 @@ impl Heap {
     unsafe fn resize_in_place(&self, held: &mut Held, size: usize) -> Option<()> {
         let old = held.record.block();
         let (new, open_before) = (Block { size, ..old }, held.extent.open);
-        let open = self.pages_for(new, false);
+        let mut open = self.pages_for(new, false);
+        open.len = open.len.max(self.kept_len(size));
         if open.end() + self.page > held.extent.span.end() {
             return None;
         }

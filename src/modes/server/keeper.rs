@@ -63,6 +63,12 @@ impl Server {
         }
     }
 
+    /// For tests: the message that returns `loan`, sent with no check.
+    #[cfg(test)]
+    pub fn forge_return(&self, ledger: &mut Ledger, loan: Loan) {
+        self.line(ledger).give(0, &[loan], 0);
+    }
+
     /// Runs in a new server, on its copy of the heap: writes the books, and drops the copy's pages.
     fn recall(&self, heap: &Heap, books: &mut [Book; LINES]) {
         // SAFETY: the server never uses a block, nor a slot's word or seal after reading it here.
@@ -132,6 +138,8 @@ impl Keeper for Server {
     }
 
     fn give(&self, ledger: &mut Ledger, loans: &[Loan]) {
+        // A child that ran no fork handler starts its server here, from the seals as they are.
+        self.line(ledger);
         let (mut pool, mut bytes) = (0, 0);
         for &loan in loans {
             let slot = ledger.slot(loan).unwrap_or_else(|| tampered(0));

@@ -76,6 +76,7 @@ cases!(
         a_held_large_block_has_no_pages,
         counts,
         holds_even_at_its_limit,
+        scans_before_malloc_fails,
         an_absurd_request_costs_no_scan,
         forks,
         holds_among_threads,

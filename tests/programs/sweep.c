@@ -81,7 +81,12 @@ FRAME int comes_back(void) {
     return 0;
 }
 
-static void expect_held(void) { EXPECT(!comes_back() && figure("held_back_blocks") >= 1); }
+FRAME void expect_held(void) {
+    // What the calls below leave on the stack then lies deep enough for the next scrub to reach.
+    char depth[KIB];
+    explicit_bzero(depth, sizeof depth);
+    EXPECT(!comes_back() && figure("held_back_blocks") >= 1);
+}
 
 // Once the pointer is gone, the block must come back: so it was the pointer that held it. A stale
 // word in one of the allocator's own frames may hold it for some rounds more.
@@ -331,6 +336,18 @@ static void fills_its_limit_again_and_again(void) {
     for (int i = 0; i < 2; i++) EXPECT(fill_memory_and_free_it() > first - first / 8);
 }
 
+// The freed blocks are too few to start a round.
+static void scans_before_malloc_fails(void) {
+    setrlimit(RLIMIT_AS, &(struct rlimit){128 * MIB, 128 * MIB}), restart_once();
+    size = 20000;
+    uintptr_t spare[20];
+    for (size_t i = 0; i < COUNT(spare); i++) spare[i] = ~(uintptr_t)new_block();
+    while (malloc(size)) continue;
+    for (size_t i = 0; i < COUNT(spare); i++) free((void *)~spare[i]);
+    scrub_stack();
+    EXPECT(figure("sweeps") == 0 && malloc(size) && figure("sweeps") == 1);
+}
+
 static void holds_even_at_its_limit(void) {
     setrlimit(RLIMIT_AS, &(struct rlimit){128 * MIB, 128 * MIB}), restart_once();
     dangle(&global, 0);
@@ -344,7 +361,7 @@ static void an_absurd_request_costs_no_scan(void) {
 }
 
 static void *churn_for_ever(void *unused) {
-    for (size_t i = 0;; i++) free(malloc(i % 1000 ? i % 600 : i / 1000 % 8 * 70000));
+    for (size_t i = 0;; i++) free(malloc(i % 1000 ? i % 600 : MIB));
 }
 
 // The other thread is often in the middle of a round.
@@ -374,4 +391,4 @@ CASES(CASE(nothing), CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_
       CASE(untouched_pages_stay_out), CASE(is_not_dumpable), CASE(the_first_thread_has_exited),
       CASE(may_not_read_itself), CASE(has_no_proc), CASE(sees_no_mappings), CASE(runs_out_of_descriptors_for_a_while),
       CASE(fills_its_limit_again_and_again), CASE(holds_even_at_its_limit), CASE(an_absurd_request_costs_no_scan),
-      CASE(forks), CASE(holds_among_threads))
+      CASE(scans_before_malloc_fails), CASE(forks), CASE(holds_among_threads))

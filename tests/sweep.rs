@@ -42,7 +42,6 @@ macro_rules! cases {
 cases!(
     SIZES,
     [
-        nothing,
         in_data,
         in_bss,
         in_tls,

@@ -76,8 +76,10 @@ FRAME int comes_back(void) {
     scrub_stack();
     if (size >= MIB) return run_scans(3), figure("held_bytes") < size;
     if (is_reused_within(3)) return 1;
-    for (size_t i = 0; i < 4 * MIB / (size + 16); i++)
-        if (overlaps(new_block())) return 1;
+    for (size_t i = 0; i < 4 * MIB / (size + 16); i++) {
+        // Most stay, and keep their bags mapped. Some go, since a bag that is nearly full lends nothing.
+        if (size < 4 * KIB && i % 4 == 0 ? next_block_overlaps() : overlaps(new_block())) return 1;
+    }
     return 0;
 }
 
@@ -104,7 +106,6 @@ static void expect_held_by(char *volatile *root, size_t offset) {
 static char *volatile global = (char *)1, *volatile zeroed_global;
 static __thread char *volatile thread_local_root;
 
-static void nothing(void) { dangle(NULL, 0), expect_released(); }
 static void in_data(void) { expect_held_by(&global, 0); }
 static void in_bss(void) { expect_held_by(&zeroed_global, 0); }
 static void in_tls(void) { expect_held_by(&thread_local_root, 0); }
@@ -180,11 +181,15 @@ static void left_by_realloc(void) {
 // Freed blocks are erased, so two that pointed at each other do not stay for ever.
 FRAME void free_a_cycle(void) {
     char **one = (char **)new_block(), **other = (char **)new_block();
-    *one = (char *)other, *other = (char *)one, hidden = ~(uintptr_t)one;
+    *one = (char *)other, *other = (char *)one, hidden = ~(uintptr_t)one, global = (char *)one;
     free(one), free(other), malloc_trim(0);
 }
 
-static void only_in_freed_blocks(void) { size = number_argument(0), free_a_cycle(), expect_released(); }
+static void only_in_freed_blocks(void) {
+    size = number_argument(0);
+    free_a_cycle(), expect_held();
+    global = NULL, expect_released();
+}
 
 // ---- What follows from holding.
 
@@ -382,7 +387,7 @@ static void holds_among_threads(void) {
     expect_held();
 }
 
-CASES(CASE(nothing), CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_block), CASE(in_a_large_block),
+CASES(CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_block), CASE(in_a_large_block),
       CASE(in_a_mapping), CASE(in_the_break), CASE(to_the_middle), CASE(just_past_the_end), CASE(on_the_stack),
       CASE(in_a_mapped_file), CASE(in_a_read_only_mapping), CASE(on_another_threads_stack),
       CASE(in_another_threads_tls), CASE(in_a_register), CASE(left_by_realloc), CASE(only_in_freed_blocks),

@@ -142,7 +142,9 @@ impl Runtime {
     #[inline(never)]
     pub fn allocate_generally(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
-        self.with_chores(cache, |cache| self.heap.allocate(cache, request, purpose))
+        self.with_chores(cache, request, |cache| {
+            self.heap.allocate(cache, request, purpose)
+        })
     }
 
     /// # Safety
@@ -181,7 +183,7 @@ impl Runtime {
     ) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
         // SAFETY: the caller's promise.
-        self.with_chores(cache, |cache| unsafe {
+        self.with_chores(cache, request, |cache| unsafe {
             self.heap.resize(cache, (address, claim), request, purpose)
         })
     }
@@ -191,6 +193,7 @@ impl Runtime {
     fn with_chores<T>(
         &self,
         cache: &mut Cache,
+        request: Request,
         call: impl Fn(&mut Cache) -> Option<T>,
     ) -> Option<T> {
         let mut outcome = call(cache);
@@ -198,7 +201,7 @@ impl Runtime {
             && cache.local.faults.is_empty()
             && self
                 .sweeper
-                .is_some_and(|sweeper| sweeper.sweep_all(&self.heap, cache))
+                .is_some_and(|sweeper| sweeper.sweep_all(&self.heap, cache, request.size))
         {
             outcome = call(cache);
         }

@@ -84,9 +84,15 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Whether these are the checks that `usual` gives.
-    pub fn are_usual(self) -> bool {
-        self.mac.is_fastest() && self.canary && self.wipe && self.marking == Marking::None
+    /// Whether these are the checks that `usual` gives, with or without `with_poison`.
+    pub fn are_usual_but_for_poison(self) -> bool {
+        self.mac.is_fastest() && self.canary && self.wipe && !self.big
+    }
+
+    #[inline(always)]
+    pub fn with_poison(self) -> Self {
+        let marking = Marking::EveryWord;
+        Self { marking, ..self }
     }
 
     /// The usual checks for a small slot, as constants.
@@ -285,7 +291,8 @@ impl<'a> Checks<'a> {
                 return !self.wipe || bytes::is_zero(slot.span);
             };
             let pieces = span.outer_pages(ALIGN);
-            let beside = |edge: usize, word: usize| edge % ALIGN == 0 || load_u64(word) == 0;
+            let beside =
+                |edge: usize, word: usize| edge.is_multiple_of(ALIGN) || load_u64(word) == 0;
             bytes::is_filled(span, value)
                 && (!self.wipe
                     || (self.big && depth == Depth::Glance)

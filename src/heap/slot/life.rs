@@ -31,6 +31,10 @@ pub(crate) enum Custody {
 /// Is told of each change of hands, before anything is written to the slot.
 pub(crate) trait Witness {
     fn observe(&self, slot: Slot, key: PoolKey, from: Custody, to: Custody);
+
+    /// It will soon be told of `slot`.
+    #[inline(always)]
+    fn foresee(&self, _slot: Slot) {}
 }
 
 impl Witness for () {
@@ -182,6 +186,7 @@ impl Ready {
             // One at a time, so that the loads overlap the program's own work.
             if let Some(next) = list.last() {
                 next.slot().prefetch();
+                witness.foresee(next.slot());
             }
             let live = Word::new(State::Live(request.family), start - slot.span.start, size);
             witness.observe(slot, key, Custody::Pool(word), Custody::Program(live));
@@ -357,8 +362,8 @@ impl<'a> Live<'a> {
     /// As `take_back`, but gives the slot's pages to the kernel.
     pub fn take_back_and_release(self, page: usize, witness: &impl Witness) -> Vacant {
         let inner = self.slot.span.inner_pages(page);
-        // SAFETY: the pages are the slot's alone.
         self.end(State::Fresh, witness, || {
+            // SAFETY: the pages are the slot's alone.
             _ = unsafe { pages::advise(inner, pages::Advice::Discard) }
         })
     }

@@ -81,7 +81,7 @@ impl Report {
                 out.write_str(" -o guard_side=after")?;
                 // The most alignment that leaves no gap, since some programs rely on it.
                 let size = fault.block.map_or(1, |block| block.size);
-                if size % 16 != 0 {
+                if !size.is_multiple_of(16) {
                     write!(out, " -o guard_align={}", 1 << size.trailing_zeros())?;
                 }
             }

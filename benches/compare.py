@@ -1,13 +1,17 @@
 #!/usr/bin/env python3
 """Measures guarder's speed and memory beside glibc and other hardened allocators.
 
-    benches/compare.py --write                        everything, into docs/performance.md
+    benches/compare.py --write                        everything, into docs/performance.md and docs/papers.md
     benches/compare.py programs -a default -a scudo   one section, two allocators beside glibc
 
 Needs: apt-get install python3 perl lua5.4 sqlite3 jq g++ time nginx-light wrk redis clang-19 libclang-rt-19-dev cmake
+and for `papers`: pbzip2 apache2-bin apache2-utils memcached libmemcached-tools mariadb-server-core sysbench
 """
 
+import random
 import sys
+import tempfile
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from operator import truediv
@@ -19,7 +23,8 @@ from harness.allocators import Allocator
 from harness.build import WORKLOADS
 from harness.cli import Choices
 from harness.output import FAILED, table
-from harness.servers import SERVERS, throughput
+from harness.servers import SERVERS, Server, apache, mariadb, memcached, throughput
+from harness.servers import costs as server_costs
 from harness.timing import Cost
 
 PATTERNS = ["pair", "churn", "churn2", "build", "handoff", "spawn", "buffers", "grow"]
@@ -29,7 +34,15 @@ OPTIONS = [
     *(f"guard_ratio={percent}%" for percent in (2, 5, 20, 50)),
     *(f"overprovision=1/{part}" for part in (32, 16, 4, 2)),
 ]
-MODES = ["sites=4", "sites=exact", "metadata=pkey", "metadata=server", "sample=5000", allocators.CHECKED_COPIES]
+MODES = ["sites=4", "sites=exact", "metadata=pkey", "metadata=server", "sample=5000", "sweep=on", "check_copies=off"]
+# Time and memory as ratios to the system's allocator. docs/papers.md says where each comes from.
+CLAIMS = {
+    "FreeGuard": "1.02, 1.20",
+    "Guarder": "1.03, 1.27",
+    "S2malloc": "1.12, 1.37",
+    "Cling": "0.99, 1.03",
+    "Heap Server": "1.02, none",
+}
 
 Commands = dict[str, list[str]]
 
@@ -47,17 +60,29 @@ def real_programs() -> Commands:
     }
 
 
-class Comparison:
-    """Commands run on several allocators, of which the first is the base of every ratio."""
+def applications(folder: Path) -> dict[str, list[str] | Server]:
+    """Four of those on which FreeGuard and Guarder were measured, with MariaDB for MySQL."""
+    text, chance = folder / "words", random.Random(1)
+    words = [chance.randbytes(4).hex() for _ in range(5000)]
+    text.write_text(" ".join(chance.choices(words, k=1_000_000)))
+    pbzip2 = ["pbzip2", "-p4", "--stdout", str(text)]
+    return {"pbzip2": pbzip2, "apache": apache, "memcached": memcached, "mariadb": mariadb}
 
-    def __init__(self, commands: Commands, entrants: list[Allocator], choices: Choices) -> None:
+
+class Comparison:
+    """Commands or servers run on several allocators, of which the first is the base of every ratio."""
+
+    def __init__(self, workloads: Mapping[str, list[str] | Server], entrants: list[Allocator], choices: Choices) -> None:
         self.base, *self.rivals = entrants
         clock = "Processor time while sharing one core" if choices.together else "Time"
         self.caption = f"{clock}, peak memory, as ratios to {self.base.name}. Best time of {choices.runs}, median peak."
-        self.costs = {
-            name: timing.costs(name, commands[name], entrants, choices.runs, choices.together)
-            for name in choices.keep(commands)
-        }
+        self.header = ["", *(allocator.name for allocator in entrants)]
+        self.costs: dict[str, dict[Allocator, Cost]] = {}
+        for name in choices.keep(workloads):
+            if isinstance(workload := workloads[name], list):
+                self.costs[name] = timing.costs(name, workload, entrants, choices.runs, choices.together)
+            else:
+                self.costs[name] = server_costs(name, workload, entrants, choices.runs)
         if any(self.base not in row for row in self.costs.values()):
             sys.exit(f"no ratios without {self.base.name}")
 
@@ -68,15 +93,20 @@ class Comparison:
     def mean(self, allocator: Allocator, without: str = "") -> Cost | None:
         return timing.mean(self.ratio(name, allocator) for name in self.costs if name != without)
 
-    def by_workload(self) -> str:
+    def rows(self, workloads: Collection[str], title_of_mean: str) -> list[list[str]]:
+        kept = {name: row for name, row in self.costs.items() if name in workloads}
         rows = [
             [name, f"{row[self.base].time:.2f} s, {row[self.base].memory:.0f} MiB"]
             + [cell(self.ratio(name, rival)) for rival in self.rivals]
-            for name, row in self.costs.items()
+            for name, row in kept.items()
         ]
         if len(rows) > 1:
-            rows.append(["**geometric mean**", "", *(cell(self.mean(rival)) for rival in self.rivals)])
-        return f"{table(['', self.base.name, *(rival.name for rival in self.rivals)], rows)}\n\n{self.caption}"
+            means = (timing.mean(self.ratio(name, rival) for name in kept) for rival in self.rivals)
+            rows.append([f"**{title_of_mean}**", "", *map(cell, means)])
+        return rows
+
+    def by_workload(self) -> str:
+        return f"{table(self.header, self.rows(self.costs, 'geometric mean'))}\n\n{self.caption}"
 
     def by_allocator(self) -> str:
         columns = {"geometric mean": [self.mean(rival) for rival in self.rivals]}
@@ -142,7 +172,7 @@ def steady(entrants: list[Allocator], runs: int, *words: object) -> dict[Allocat
 
 def latency(choices: Choices) -> str:
     """percentiles of the time that one call takes"""
-    entrants, percentiles = choices.allocators(), ["p50", "p99", "p99.9", "p99.99"]
+    entrants, percentiles = choices.allocators([*allocators.EVERY, "sweep=on"]), ["p50", "p99", "p99.9", "p99.99"]
     samples = steady(entrants, choices.runs, "latency")
     rows = []
     for allocator in entrants:
@@ -181,6 +211,20 @@ def modes(choices: Choices) -> str:
     return Comparison(real_programs(), choices.allocators(possible, base="default"), choices).by_allocator()
 
 
+def papers(choices: Choices) -> str:
+    """each paper's configuration beside its claim, on the programs and on the papers' applications"""
+    claims = {} if choices.named else {allocators.paper(name): claim for name, claim in CLAIMS.items()}
+    entrants = [*choices.allocators(["default"]), *claims]
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs = real_programs(), applications(Path(folder))
+        comparison = Comparison({**ours, **theirs}, entrants, replace(choices, together=True))
+    rows = comparison.rows(ours, "mean of programs") + comparison.rows(theirs, "mean of applications")
+    if claims:
+        rows.append(["**the paper's claim**", *(claims.get(allocator, "") for allocator in entrants)])
+    return f"{table(comparison.header, rows)}\n\n{comparison.caption} Means are geometric."
+
+
 if __name__ == "__main__":
-    SECTIONS = [programs, patterns, shapes, large, servers, latency, scaling, options, modes]
-    sys.exit(cli.main(__doc__, SECTIONS, build.ROOT / "docs/performance.md", runs=3, timed=True))
+    SECTIONS = [programs, patterns, shapes, large, servers, latency, scaling, options, modes, papers]
+    PAGE = build.ROOT / "docs/performance.md"
+    sys.exit(cli.main(__doc__, SECTIONS, PAGE, runs=3, timed=True, own_pages={papers: allocators.PAPERS}))

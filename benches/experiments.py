@@ -18,24 +18,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import allocators, build, cli
-from harness.allocators import EVERY, PRESETS, Allocator
+from harness.allocators import EVERY, PRESETS, Allocator, paper
 from harness.cli import Choices
 from harness.output import FAILED, progress, table
 
 PAGE = build.ROOT / "docs/security.md"
-PAPERS = build.ROOT / "docs/papers.md"
 PHASES = ["start", "steady", "grown", "emptied"]
 SIZES = [16, 100, 1000, 4096, 30_000, 200_000]
 LARGE = 3_000_000
 ROUNDS = [1, 10, 50, 100, 500]
 TARGETS = [1, 64]
 HARM = 3  # the exit status of a probe whose bug reached another block
-
-
-def paper(name: str) -> Allocator:
-    """Guarder under the option string that the manual gives for a paper."""
-    (options,) = re.findall(rf"^\| {name} \| `([^`]+=[^`]+)` \|", PAPERS.read_text(), re.MULTILINE)
-    return allocators.guarder(f"as {name}", options)
 
 
 def entrants(choices: Choices, usual: list[str], *papers: str) -> list[Allocator]:

@@ -1,5 +1,6 @@
 """The allocators under test, and how a command is run on one."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from . import build, peers
 PRESETS = ["default", "fast", "strict"]
 EVERY = ["glibc", *PRESETS, *peers.BUILDERS]
 CHECKED_COPIES = "checked-copies"
+PAPERS = build.ROOT / "docs/papers.md"
+# How guarder begins a report. The exit status would miss one in a child process, or one about a bad option.
+REPORT = "guarder: "
 HELP = (
     f"repeatable; one of {', '.join([*EVERY, CHECKED_COPIES])}, a value of GUARDER_OPTIONS such as entropy=12,"
     " or the path of any preloadable library, with :OPTIONS after it if wanted"
@@ -48,6 +52,12 @@ class Allocator:
 
 def guarder(name: str, options: str) -> Allocator:
     return Allocator(name, build.library(), options, is_guarder=True)
+
+
+def paper(name: str) -> Allocator:
+    """Guarder under the option string that the manual gives for a paper."""
+    (options,) = re.findall(rf"^\| {name} \| `([^`]+=[^`]+)` \|", PAPERS.read_text(), re.MULTILINE)
+    return allocators.guarder(f"as {name}", options)
 
 
 def find(name: str) -> Allocator:

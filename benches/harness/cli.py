@@ -3,7 +3,7 @@
 import argparse
 import resource
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,7 +45,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def main(description: str | None, sections: Sequence[Section], page: Path, runs: int, timed: bool = False) -> int:
+def main(
+    description: str | None,
+    sections: Sequence[Section],
+    page: Path,
+    runs: int,
+    timed: bool = False,
+    own_pages: Mapping[Section, Path] | None = None,
+) -> int:
     """Runs the chosen sections and prints their tables. The exit status is 1 if any cell failed."""
     known = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(
@@ -57,7 +64,7 @@ def main(description: str | None, sections: Sequence[Section], page: Path, runs:
     parser.add_argument("-a", "--allocator", action="append", default=[], metavar="NAME", help=allocators.HELP)
     parser.add_argument("--runs", type=positive, default=runs, help=f"default: {runs}")
     parser.add_argument("--only", metavar="NAME,...", help="keep only these workloads")
-    parser.add_argument("--write", action="store_true", help=f"put the results into docs/{page.name}")
+    parser.add_argument("--write", action="store_true", help="put the results into docs/")
     parser.set_defaults(together=False)
     if timed:
         parser.add_argument("--together", action="store_true", help=TOGETHER)
@@ -76,9 +83,9 @@ def main(description: str | None, sections: Sequence[Section], page: Path, runs:
         print(f"\n## {name}\n\n{text}", flush=True)
         failed |= output.FAILED in text
         if args.write:
-            output.store(page, name, text)
-    if args.write:
-        output.store(page, "machine", f"Measured on: {output.machine()}.")
+            home = (own_pages or {}).get(known[name], page)
+            output.store(home, name, text)
+            output.store(home, "machine", f"Measured on: {output.machine()}.")
     if failed:
         print("some runs failed", file=sys.stderr)
     return int(failed)

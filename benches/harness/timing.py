@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from .allocators import Allocator
+from .allocators import REPORT, Allocator
 from .output import progress
 
 T = TypeVar("T")
@@ -57,8 +57,9 @@ def run_once(allocator: Allocator, command: list[str], together: bool) -> tuple[
         start = time.perf_counter()
         done = subprocess.run(words, check=False, stdin=subprocess.DEVNULL, capture_output=True)
         elapsed = time.perf_counter() - start
-        if done.returncode:
-            allocator.explain(command, f"status {done.returncode}: {done.stderr.decode(errors='replace')}")
+        errors = done.stderr.decode(errors="replace")
+        if done.returncode or REPORT in errors:
+            allocator.explain(command, f"status {done.returncode}: {errors}")
             return None
         peak, user, system = map(float, usage.read().split())
         return Cost(user + system if together else elapsed, peak / 1024), done.stdout
@@ -67,7 +68,6 @@ def run_once(allocator: Allocator, command: list[str], together: bool) -> tuple[
 def costs(
     title: str, command: list[str], allocators: list[Allocator], runs: int, together: bool
 ) -> dict[Allocator, Cost]:
-    """The best time, since a busy machine only ever adds to it, and the median peak."""
     warm_up = run_once(Allocator("glibc"), command, together)
     if warm_up is None:
         sys.exit(f"{title} fails on glibc: is {command[0]} installed?")
@@ -79,9 +79,14 @@ def costs(
             return None
         return result[0] if result else None
 
+    return summarize(interleave(title, allocators, runs, measure, together))
+
+
+def summarize(results: dict[Allocator, list[Cost]]) -> dict[Allocator, Cost]:
+    """The best time, since a busy machine only ever adds to it, and the median peak."""
     return {
         allocator: Cost(min(cost.time for cost in samples), statistics.median(cost.memory for cost in samples))
-        for allocator, samples in interleave(title, allocators, runs, measure, together).items()
+        for allocator, samples in results.items()
     }
 
 

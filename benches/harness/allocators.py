@@ -57,7 +57,7 @@ def guarder(name: str, options: str) -> Allocator:
 def paper(name: str) -> Allocator:
     """Guarder under the option string that the manual gives for a paper."""
     (options,) = re.findall(rf"^\| {name} \| `([^`]+=[^`]+)` \|", PAPERS.read_text(), re.MULTILINE)
-    return allocators.guarder(f"as {name}", options)
+    return guarder(f"as {name}", options)
 
 
 def find(name: str) -> Allocator:

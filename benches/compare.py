@@ -72,7 +72,9 @@ def applications(folder: Path) -> dict[str, list[str] | Server]:
 class Comparison:
     """Commands or servers run on several allocators, of which the first is the base of every ratio."""
 
-    def __init__(self, workloads: Mapping[str, list[str] | Server], entrants: list[Allocator], choices: Choices) -> None:
+    def __init__(
+        self, workloads: Mapping[str, list[str] | Server], entrants: list[Allocator], choices: Choices
+    ) -> None:
         self.base, *self.rivals = entrants
         clock = "Processor time while sharing one core" if choices.together else "Time"
         self.caption = f"{clock}, peak memory, as ratios to {self.base.name}. Best time of {choices.runs}, median peak."

@@ -214,12 +214,13 @@ def modes(choices: Choices) -> str:
 
 
 def papers(choices: Choices) -> str:
-    """each paper's configuration beside its claim, on the programs and on the papers' applications"""
+    """each paper's configuration beside its claim, with four of the papers' applications; a third of the runs"""
+    choices = replace(choices, together=True, runs=max(1, choices.runs // 3))  # one run takes minutes
     claims = {} if choices.named else {allocators.paper(name): claim for name, claim in CLAIMS.items()}
     entrants = [*choices.allocators(["default"]), *claims]
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = real_programs(), applications(Path(folder))
-        comparison = Comparison({**ours, **theirs}, entrants, replace(choices, together=True))
+        comparison = Comparison({**ours, **theirs}, entrants, choices)
     rows = comparison.rows(ours, "mean of programs") + comparison.rows(theirs, "mean of applications")
     if claims:
         rows.append(["**the paper's claim**", *(claims.get(allocator, "") for allocator in entrants)])

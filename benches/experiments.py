@@ -9,7 +9,6 @@
 
 import math
 import os
-import re
 import signal
 import statistics
 import subprocess
@@ -17,7 +16,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import allocators, build, cli
+from harness import build, cli
 from harness.allocators import EVERY, PRESETS, Allocator, paper
 from harness.cli import Choices
 from harness.output import FAILED, progress, table

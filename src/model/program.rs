@@ -272,7 +272,7 @@ impl<'a> Program<'a> {
             self.freed.clear();
         }
         if let Some(sweeper) = self.runtime.sweeper {
-            sweeper.sweep_all(self.heap, self.caches[0]);
+            sweeper.sweep_all(self.heap, self.caches[0], 0);
             self.judge_call();
         }
     }

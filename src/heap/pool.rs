@@ -260,20 +260,27 @@ impl Pool {
         }
     }
 
-    /// Returns every slot to the ledger.
-    pub fn drain(&mut self, heap: &Heap, local: &mut Local) {
-        let mut give = |candidates: &mut Stack<Vacant>, queue: &mut Ring<Vacant>| {
-            if candidates.len() + queue.len() > 0 {
-                let mut ledger = heap.ledger(self.key.class);
-                ledger.give(local, candidates.drain());
-                ledger.give(local, queue.take_front(usize::MAX));
-            }
-        };
-        give(&mut self.candidates, &mut self.queue);
+    /// Returns its slots to the ledger. Those that have yet to finish their wait go only if `all`,
+    /// and otherwise give up the pages that they have to themselves.
+    pub fn drain(&mut self, heap: &Heap, local: &mut Local, all: bool) {
         if let Some((mut candidates, mut queue)) = self.inherited.take() {
-            give(&mut candidates, &mut queue);
+            let mut ledger = heap.ledger(self.key.class);
+            ledger.give(local, candidates.drain());
+            ledger.give(local, queue.take_front(usize::MAX));
         }
-        (self.waiting, self.claim) = (0, None);
-        (self.borrowed, self.most_borrowed) = (0, 0);
+        if all {
+            self.waiting = 0;
+        }
+        if self.candidates.len() + self.spare() > 0 {
+            let (mut ledger, spare) = (heap.ledger(self.key.class), self.spare());
+            ledger.give(local, self.candidates.drain());
+            ledger.give(local, self.queue.take_front(spare));
+        }
+        if self.key.class.is_big() {
+            self.queue
+                .newest_first()
+                .for_each(|slot| heap.release_own_pages(local, slot));
+        }
+        (self.borrowed, self.most_borrowed, self.claim) = (0, 0, None);
     }
 }

@@ -7,7 +7,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::cache::{Cache, Local};
 use super::class::SizeClass;
 use super::ledger::Urge;
-use super::slot::{Bag, Depth, Slot, State};
+use super::shard::Occasion;
+use super::slot::{Bag, Depth, Slot, State, Vacant};
 use super::space::Entry;
 use super::{BOOKS, Heap, Ledger};
 use crate::sys::pages::{self, Advice, Span};
@@ -19,9 +20,7 @@ impl Heap {
             self.hand_in(&mut cache.local, freed);
         }
         for shard in self.shards.all {
-            shard.lock().drain(self, &mut cache.local, |pool| {
-                pool.outlasts_trim(self.shards.now())
-            });
+            shard.lock().drain(self, &mut cache.local, Occasion::Trim);
         }
         self.release_everywhere(&mut cache.local, Urge::Pages) | self.drop_recycled_pages()
     }
@@ -65,7 +64,7 @@ impl Heap {
     pub fn reclaim(&self, cache: &mut Cache) -> bool {
         self.empty_lists(cache);
         for shard in self.shards.all {
-            shard.lock().drain(self, &mut cache.local, |_| false);
+            shard.lock().drain(self, &mut cache.local, Occasion::Limit);
         }
         self.give_up_idle_space(&mut cache.local)
     }
@@ -138,7 +137,19 @@ impl Heap {
         any
     }
 
-    /// Makes `Fresh` each slot in `span`, or retires it. None is lent, and we are the inspector.
+    /// Discards the pages that lie wholly in a freed big slot, which stays lent.
+    pub(super) fn release_own_pages(&self, local: &mut Local, vacant: &Vacant) {
+        let slot = vacant.slot();
+        let own = slot.span().inner_pages(self.page);
+        if own.len > 0 && slot.word().load().state() == State::Free {
+            let _inspector = self.shared.inspection.lock();
+            self.verify_before_release(local, slot.bag(), own);
+            // SAFETY: the pages are the slot's alone, and the caller has it.
+            let _ = unsafe { pages::advise(own, Advice::Discard) };
+        }
+    }
+
+    /// Makes `Fresh` each slot in `span`, or retires it. Nobody else has one, and we are the inspector.
     fn verify_before_release(&self, local: &mut Local, bag: &'static Bag, span: Span) {
         self.with_checks(
             bag.key.class,

@@ -31,6 +31,14 @@ pub(super) struct Shard {
     used_at: Option<usize>,
 }
 
+/// Why a shard is drained. Only a limit cuts a freed slot's wait short.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Occasion {
+    Idleness,
+    Trim,
+    Limit,
+}
+
 pub(super) struct Shards {
     /// The first is that of the longest slots.
     pub all: &'static [CachePadded<Lock<Shard>>],
@@ -92,20 +100,18 @@ impl Shard {
         )
     }
 
-    /// Returns to the ledger the slots of each pool that is not `spared`.
-    pub fn drain(&mut self, heap: &Heap, local: &mut Local, spared: impl Fn(&mut Pool) -> bool) {
-        for slot in self
-            .latest
-            .iter_mut()
-            .flat_map(|all| &mut **all)
-            .filter_map(Option::take)
-        {
-            heap.ledger(slot.bag().key.class)
-                .give(local, [slot].into_iter());
+    /// Drains the pools that `occasion` concerns.
+    pub fn drain(&mut self, heap: &Heap, local: &mut Local, occasion: Occasion) {
+        for class in 0..CLASS_COUNT * usize::from(self.latest.is_some()) {
+            if let Some(slot) = self.latest.as_mut().and_then(|all| all[class].take())
+                && let Some(pool) = self.pool(slot.bag().key, heap)
+            {
+                pool.admit(heap, local, [slot].into_iter());
+            }
         }
         for pool in self.pools.iter_mut() {
-            if !spared(pool) {
-                pool.drain(heap, local);
+            if occasion != Occasion::Trim || !pool.outlasts_trim(heap.shards.now()) {
+                pool.drain(heap, local, occasion == Occasion::Limit);
             }
         }
     }
@@ -125,7 +131,7 @@ impl Heap {
                 .take_if(|then| now.saturating_sub(*then) > IDLE_TICKS)
                 .is_some()
         {
-            shard.drain(self, local, |_| false);
+            shard.drain(self, local, Occasion::Idleness);
         }
     }
 }

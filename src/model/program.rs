@@ -99,7 +99,6 @@ impl<'a> Program<'a> {
             }
             Step::Trim => {
                 self.heap.trim(self.caches[0]);
-                self.waiting = None;
                 self.judge_call();
             }
             Step::Sweep { forgets } => self.sweep(forgets),

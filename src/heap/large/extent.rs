@@ -185,6 +185,7 @@ impl Extent {
         if self.is_apart || self.covers[1] != Cover::None {
             return None;
         }
+        pages::populate_for_reading(self.open);
         // SAFETY: with no cover, the last block's pages are accessible.
         unsafe { Checks::examine_zeroes(self.open, block) }
     }

@@ -28,13 +28,19 @@ cases_succeed!(
     "fork.c",
     PRESETS,
     [
-        handlers_allocate,
         many_handlers_before_the_first_call,
         threads_fork_at_once,
         handler_waits_for_a_thread_that_allocates,
         streams_are_busy,
         children_start_threads_and_fork_again,
     ]
+);
+
+// Under all of `strict` the busy threads fill pools of 400 MiB, which each child then trims.
+cases_succeed!(
+    "fork.c",
+    ["", "preset=strict,pool_bytes=64K"],
+    [handlers_allocate]
 );
 
 cases_succeed!(

@@ -135,13 +135,18 @@ impl Cache {
 /// The caches that no thread has, and the source of every seed.
 pub(super) struct Caches {
     idle: Stack<&'static mut Cache>,
+    made: usize,
     pub seeder: Random,
 }
 
 impl Caches {
     pub fn new(seeder: Random) -> Self {
         let idle = Stack::default();
-        Self { idle, seeder }
+        Self {
+            idle,
+            made: 0,
+            seeder,
+        }
     }
 }
 
@@ -151,9 +156,14 @@ impl Heap {
     pub fn take_cache(&self) -> Option<&'static mut Cache> {
         let mut caches = self.shared.caches.lock();
         let (seed, idle) = (caches.seeder.bytes(), caches.idle.pop());
+        let number = caches.made;
+        caches.made += usize::from(idle.is_none());
         drop(caches);
         let Some(cache) = idle else {
-            return Cache::new(self.arena, seed, self.seams.rules.longest_batch);
+            let cache = Cache::new(self.arena, seed, self.seams.rules.longest_batch)?;
+            // Threads that share a shard share pages, even if they never meet at its lock.
+            cache.local.shard = number % (self.shards.all.len() - 1);
+            return Some(cache);
         };
         cache.local.random.reseed(seed);
         Some(cache)

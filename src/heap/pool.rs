@@ -38,6 +38,7 @@ pub(super) enum Supply {
 }
 
 #[derive(Default)]
+#[repr(align(64))]
 pub(super) struct Pool {
     pub key: PoolKey,
     shape: Shape,

@@ -147,7 +147,7 @@ fn the_most_entropy_still_leaves_random_offsets() {
 #[test]
 fn one_call_keeps_every_fault_that_it_finds() {
     for damaged in [0, 20] {
-        let mut program = Program::start("on_error=log", 0);
+        let mut program = Program::start("on_error=log,quarantine=off", 0);
         let blocks = program.allocate(100, 200);
         program.free(&blocks);
         program.heap.empty_lists(program.cache);
@@ -165,7 +165,7 @@ fn one_call_keeps_every_fault_that_it_finds() {
 #[test]
 fn a_write_to_a_released_slot_is_reported_before_its_bag_is_unmapped() {
     for (size, is_buggy) in [(100, false), (100, true), (20_000, false), (20_000, true)] {
-        let mut program = Program::start("on_error=log", 0);
+        let mut program = Program::start("on_error=log,quarantine=off", 0);
         let blocks = program.allocate(size, 200);
         // One live block keeps the bag mapped while the other's pages are released.
         let is_beside = |&(a, b): &(usize, usize)| {

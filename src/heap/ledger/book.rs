@@ -47,7 +47,7 @@ pub(crate) enum Urge {
     Surplus,
     /// All that may have an idle page.
     Pages,
-    /// All that have nothing lent. Space is short, so crowded bags lend again too.
+    /// All that have nothing lent.
     Space,
 }
 
@@ -64,8 +64,9 @@ enum Shelf {
     Cold,
     /// The same, and none is lent.
     Bare,
-    /// In use, and too few have come back to be worth a page each among a pool's candidates.
-    Crowded,
+    /// In use, and lending only to a pool that has claimed it. Or so few slots have come back that
+    /// each would cost a pool a page.
+    Aside,
     Exhausted,
     #[default]
     Dismissed,
@@ -173,6 +174,7 @@ impl Book {
     /// while that has any, which keeps a thread's slots together.
     pub fn take(&mut self, pool: PoolId, claim: Option<BagId>, out: &mut [u16]) -> Option<Lot> {
         let serves = |record: &Record| record.pool == pool && record.available > 0;
+        let keeps_claim = claim.is_some();
         let claim = claim.filter(|&bag| self.records.get(bag as usize).is_some_and(serves));
         let first_shelved = || {
             self.by_pool
@@ -188,10 +190,11 @@ impl Book {
             self.allowance.note_needed(record.bytes as usize);
         }
         let shelf = match record.shelf {
+            _ if keeps_claim => Shelf::Aside,
             Shelf::Cold | Shelf::Bare => Shelf::Cold,
             _ => Shelf::Warm,
         };
-        // Going to the back of its shelf leaves other threads other bags.
+        // Pools that shared a bag would each touch all of its pages.
         if claim.is_none() || shelf != record.shelf || record.available == 0 {
             self.shelve(bag, shelf);
         }
@@ -224,7 +227,9 @@ impl Book {
     /// Names a bag and its `lent` slots. The caller releases the pages that those do not touch,
     /// before it takes from this book again.
     pub fn release(&mut self, urge: Urge, lent: &mut SlotSet) -> Option<BagId> {
-        while let (Urge::Space, Some(bag)) = (urge, self.all[Shelf::Crowded as usize].first) {
+        while urge != Urge::Surplus
+            && let Some(bag) = self.all[Shelf::Aside as usize].first
+        {
             self.shelve(bag, Shelf::Warm)?;
         }
         let shelves: &[Shelf] = match urge {
@@ -300,7 +305,7 @@ impl Record {
         match self.lent {
             0 => Shelf::Empty,
             lent if lent <= self.sparse_at => Shelf::Sparse,
-            lent if self.available < lent / 16 => Shelf::Crowded,
+            lent if self.available < lent / 16 => Shelf::Aside,
             _ => Shelf::Warm,
         }
     }

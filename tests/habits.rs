@@ -28,5 +28,14 @@ borne! {
     locked_blocks_use_up_no_limit_once_freed,
     a_block_is_freed_with_a_protected_page_inside,
     advice_ends_with_its_block,
+    an_aligned_block_is_discarded_whole,
+    a_child_works_beside_blocks_kept_from_it,
     blocks_are_freed_while_the_kernel_grants_nothing,
+}
+
+#[test]
+fn a_partly_locked_sample_is_freed() {
+    let case = program("habits.c").case("a_partly_locked_block_is_freed");
+    case.clone().without_preload().succeeds();
+    assert_eq!(case.options("sample=1").succeeds().stderr, "");
 }

@@ -35,6 +35,8 @@ pub(crate) struct Local {
     /// The longest list to keep. Zero for a cache that keeps nothing between calls.
     pub(super) longest: usize,
     pub(super) shard: usize,
+    /// Above zero if it found its shard locked in one of its last few exchanges.
+    pub(super) contention: u8,
     /// Bytes of slots that left their pools, and are not yet in the heap's total.
     pub(super) bytes_out: isize,
     pub(super) chores: Chores,

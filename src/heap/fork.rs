@@ -1,5 +1,7 @@
 //! What `fork` needs of the heap: all its locks, and new random choices for the child.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::crypto::Random;
 use super::pool::Pool;
 use super::{Cache, Heap};
@@ -28,6 +30,7 @@ impl Heap {
 
     /// Replaces every generator that no thread has for its own.
     pub fn reseed(&self, seed: [u8; 32]) {
+        self.shared.large.forks.fetch_add(1, Relaxed);
         self.shared.caches.lock().seeder.reseed(seed);
         let [common, regions, arena] = [(); 3].map(|()| self.draw_seed());
         self.common.lock().local.random.reseed(common);

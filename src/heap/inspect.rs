@@ -150,7 +150,7 @@ impl Heap {
     /// Verifies the slots that were freed last, at a bounded cost. For a program that is exiting,
     /// perhaps from a signal handler or while other threads are stopped, so it waits for no shard.
     pub fn inspect_latest(&self, cache: &mut Cache) {
-        if self.options.patrol_interval == 0 {
+        if self.options.patrol_interval == 0 || self.shared.inspection.try_lock().is_none() {
             return;
         }
         self.inspect_all(

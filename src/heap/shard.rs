@@ -1,4 +1,4 @@
-//! Shards of pools. No thread owns one: a thread stays with its shard until it finds it locked.
+//! Shards of pools. No thread owns one: a thread stays with its shard until it often finds it locked.
 
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
@@ -68,6 +68,7 @@ impl Shards {
         };
         let guard = self.all.get(number).and_then(|shard| shard.try_lock());
         let mut guard = guard.unwrap_or_else(|| self.move_on(local, number));
+        local.contention = local.contention.saturating_sub(1);
         guard.used_at = Some(self.now());
         guard
     }
@@ -75,8 +76,9 @@ impl Shards {
     #[cold]
     fn move_on(&self, local: &mut Local, mut number: usize) -> Guard<'_, Shard> {
         let count = self.all.len() - 1;
-        // A `fork` locks every shard, and is no reason to move.
-        if number != 0 && !self.all[1 + local.shard % count].raw().is_frozen() {
+        // A single meeting may be with a `fork` or a trim, and moving mixes threads' pages for good.
+        let is_frequent = number != 0 && core::mem::replace(&mut local.contention, 16) > 0;
+        if is_frequent && !self.all[1 + local.shard % count].raw().is_frozen() {
             for _ in 0..count {
                 local.shard = (local.shard + 1) % count;
                 if let Some(guard) = self.all[1 + local.shard].try_lock() {

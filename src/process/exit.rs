@@ -17,10 +17,11 @@ extern "C" fn on_exit() {
     let Some(runtime) = start::started() else {
         return;
     };
-    if runtime.heap.options.check_at_exit {
-        raw::check_heap();
-    } else if !sys::is_locking() {
-        raw::with_heap(|runtime, cache| runtime.heap.inspect_latest(cache));
+    match runtime.heap.options.check_at_exit {
+        // A signal handler has interrupted the holder of a lock, and called `exit`.
+        _ if sys::is_locking() => {}
+        true => _ = raw::check_heap(),
+        false => raw::with_heap(|runtime, cache| runtime.heap.inspect_latest(cache)),
     }
     if runtime.heap.options.on_error == OnError::Log {
         failure::own_up_to_withheld(runtime);

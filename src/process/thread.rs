@@ -116,19 +116,30 @@ fn prepare(runtime: &Runtime) {
         enable_fast_path(runtime);
     }
     match tls::THREAD.get() {
-        calls @ ..CALLS_BEFORE_KEEPING => tls::THREAD.set(calls + 1),
+        calls @ ..CALLS_BEFORE_KEEPING => {
+            tls::THREAD.set(calls + 1);
+            // So that a thread which ends before its turn takes no cache in its last frees.
+            if calls == 0 {
+                ask_to_hear_of_exit();
+            }
+        }
         CALLS_BEFORE_KEEPING => keep_a_cache(runtime),
         _ => {}
     }
+}
+
+/// May allocate.
+fn ask_to_hear_of_exit() -> bool {
+    let key = KEY.load(Relaxed);
+    // SAFETY: the key is ours, and the value is never read through.
+    key != NO_KEY && unsafe { libc::pthread_setspecific(key, ptr::dangling()) } == 0
 }
 
 #[cold]
 fn keep_a_cache(runtime: &Runtime) {
     // First, because setting the key may allocate.
     tls::THREAD.set(EXITED);
-    let key = KEY.load(Relaxed);
-    // SAFETY: the key is ours, and the value is never read through.
-    if key != NO_KEY && unsafe { libc::pthread_setspecific(key, ptr::dangling()) } == 0 {
+    if ask_to_hear_of_exit() {
         // With no memory for a cache, the thread asks again later.
         let cache = runtime.heap.take_cache();
         tls::THREAD.set(cache.map_or(0, |cache| ptr::from_mut(cache) as usize));

@@ -184,6 +184,17 @@ pub(crate) unsafe fn advise(span: Span, advice: Advice) -> Result<(), Errno> {
     unsafe { memory_call(libc::SYS_madvise, [span.start, span.len, advice as usize]) }.map(drop)
 }
 
+/// Puts guard markers on all of `span`, or on none: the kernel stops at a part that is locked.
+///
+/// # Safety
+/// `span` is the caller's, and nothing relies on its contents.
+pub(crate) unsafe fn install_guard(span: Span) -> Result<(), Errno> {
+    // SAFETY: the caller owns the span.
+    unsafe {
+        advise(span, Advice::InstallGuard).inspect_err(|_| _ = advise(span, Advice::RemoveGuard))
+    }
+}
+
 /// Faults in `span` for writing, which costs less than a fault for each page.
 pub(crate) fn populate(span: Span) -> Result<(), Errno> {
     // SAFETY: this advice changes no contents.

@@ -175,7 +175,38 @@ static void blocks_are_freed_while_the_kernel_grants_nothing(void) {
     churn((void *)3000);
 }
 
-CASES(CASE(a_coroutine_needs_little_stack), CASE(a_threads_first_call_needs_little_stack),
+static void a_partly_locked_block_is_freed(void) {
+    for (int i = 0; i < 50; i++) {
+        char *block = filled(20000);
+        EXPECT(!mlock(block + 10000, 100));
+        free(block);
+    }
+}
+
+// The kernel rounds the length up, over the end of the block.
+static void an_aligned_block_is_discarded_whole(void) {
+    void *block;
+    EXPECT(!posix_memalign(&block, getpagesize(), 300000));
+    EXPECT(!madvise(memset(block, 1, 300000), 300000, MADV_DONTNEED));
+    free(block);
+}
+
+static void a_child_works_beside_blocks_kept_from_it(void) {
+    static const int advice[] = {MADV_WIPEONFORK, MADV_DONTFORK};
+    mallopt(M_MMAP_THRESHOLD, 128 * KIB);
+    for (size_t kind = 0; kind < COUNT(advice); kind++) {
+        char *secret = filled(MIB), *start = secret - (uintptr_t)secret % getpagesize();
+        EXPECT(!madvise(start, secret + MIB - start, advice[kind]));
+    }
+    pid_t child = fork();
+    for (int i = 0; !child && i < 1000000; i++) free(filled(16));
+    if (!child) _exit(0);
+    expect_success(child);
+}
+
+CASES(CASE(a_partly_locked_block_is_freed), CASE(an_aligned_block_is_discarded_whole),
+      CASE(a_child_works_beside_blocks_kept_from_it),
+      CASE(a_coroutine_needs_little_stack), CASE(a_threads_first_call_needs_little_stack),
       CASE(mlockall_locks_every_live_block), CASE(mlockall_fits_the_usual_limit),
       CASE(the_real_time_recipe_takes_no_page_fault), CASE(locked_blocks_use_up_no_limit_once_freed),
       CASE(a_block_is_freed_with_a_protected_page_inside), CASE(advice_ends_with_its_block),

@@ -21,6 +21,8 @@ pub(super) struct Extent {
     /// The pages of the block, or of the last one if the extent is closed.
     pub open: Span,
     pub partition: u32,
+    /// The heap's count of forks when the block was allocated.
+    pub forks: usize,
     pub is_apart: bool,
     pub is_open: bool,
     pub is_snug: bool,
@@ -162,9 +164,7 @@ impl Extent {
                 let _ = pages::advise(self.open, Advice::Discard);
                 return None;
             }
-            if self.covers[0] == Cover::Markers
-                && pages::advise(self.open, Advice::InstallGuard).is_ok()
-            {
+            if self.covers[0] == Cover::Markers && pages::install_guard(self.open).is_ok() {
                 self.covers[1] = Cover::Markers;
                 return Some(());
             }

@@ -18,6 +18,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+use self::extent::Extent;
 use self::idle::Idle;
 use self::record::Held;
 pub(crate) use self::record::Large;
@@ -36,6 +37,8 @@ pub(super) struct LargeBlocks {
     pub recycler: Sealed<Recycler>,
     /// Added to under the lock of `idle`.
     pub records: Table<Large>,
+    /// Changes in a forked child.
+    pub forks: AtomicUsize,
     live_blocks: AtomicUsize,
     live_bytes: AtomicUsize,
 }
@@ -74,6 +77,7 @@ impl LargeBlocks {
             idle: Sealed::new(Idle::default(), seams),
             recycler: Sealed::new(Recycler::default(), seams),
             records: Table::new(),
+            forks: AtomicUsize::new(0),
             live_blocks: AtomicUsize::new(0),
             live_bytes: AtomicUsize::new(0),
         }
@@ -174,6 +178,15 @@ impl Heap {
             {
                 return Some(held);
             }
+            // Advice is rounded up over the canary, and may have wiped the block's last page.
+            let last_page = Span::between(record.block().end(), record.block().end() + 1)
+                .outer_pages(self.page);
+            if self.may_be_altered(record.block(), &held.extent)
+                && (record.block().start..record.block().end()).contains(&last_page.start)
+                && bytes::is_any_zero(last_page)
+            {
+                self.large_checks().arm_within(record.block(), room);
+            }
             self.large_checks().examine_room(record.block(), room)
         };
         if let Some(fault) = fault.filter(|_| held.word.state() != State::Damaged) {
@@ -186,6 +199,11 @@ impl Heap {
     /// Programs protect page-aligned blocks, and with them the canary's page.
     fn may_be_protected(&self, block: Block) -> bool {
         block.start.is_multiple_of(self.page)
+    }
+
+    /// In a forked child, the pages of any block may also be wiped or missing, by the parent's advice.
+    fn may_be_altered(&self, block: Block, extent: &Extent) -> bool {
+        self.may_be_protected(block) || extent.forks != self.shared.large.forks.load(Relaxed)
     }
 
     /// # Safety
@@ -241,7 +259,7 @@ impl Heap {
         let mut fault = record.word.examine(word, || unsafe {
             let (block, extent) = (record.block(), record.extent());
             match is_live {
-                true if self.may_be_protected(block) => None,
+                true if self.may_be_altered(block, &extent) => None,
                 true => self
                     .large_checks()
                     .examine_room(block, extent.room(self.page)),

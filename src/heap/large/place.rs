@@ -1,5 +1,7 @@
 //! Finding an extent for a block, and the block's place in it.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::Purpose;
 use super::extent::Extent;
 use super::record::Held;
@@ -80,6 +82,7 @@ impl Heap {
             );
         }
         let extent = &mut held.as_mut()?.extent;
+        extent.forks = self.shared.large.forks.load(Relaxed);
         (extent.is_snug, extent.is_zeroed) = (is_snug, request.zeroed);
         held
     }

@@ -67,7 +67,7 @@ impl Guards {
     pub unsafe fn place(&self, span: Span, markers: bool, random: &mut Random) -> Cover {
         // SAFETY: the caller gives the span up.
         let cover = unsafe {
-            if markers && pages::advise(span, Advice::InstallGuard).is_ok() {
+            if markers && pages::install_guard(span).is_ok() {
                 Cover::Markers
             } else if self.can_spare_mapping(random) && pages::protect(span, Access::None).is_ok() {
                 self.count_mappings(2);

@@ -183,3 +183,11 @@ fn the_archive_leaves_copies_to_libc() {
     case("copies_correctly").succeeds();
     case("copies_a_freed_block").arg(10).succeeds();
 }
+
+#[test]
+fn no_stray_write_can_redirect_a_copy() {
+    for options in ["", "check_copies=off"] {
+        let targets = case(library(), "targets_are_read_only");
+        targets.options(options).succeeds();
+    }
+}

@@ -35,6 +35,8 @@ impl Victim {
             Layout::from_size_align(numbers[0], numbers[1]).unwrap(),
             numbers[2],
         );
+        // A thread's first calls may use another shard than its later ones.
+        (0..100).for_each(|number| drop(black_box(Box::new(number))));
         // SAFETY: no size is zero.
         let mut blocks = std::iter::repeat_with(|| black_box(unsafe { alloc(layout) }));
         // One that starts a page may have a guard before it, and is not inspected.

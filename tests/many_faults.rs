@@ -6,7 +6,8 @@ use support::{emulated, scenario};
 
 fn reports_each(case: &str) {
     let run = |spoilt: usize| {
-        let options = "on_error=log,patrol_interval=off,neighbour_interval=off";
+        // A slot that is still in quarantine would keep its pages, and its neighbours', from a trim.
+        let options = "on_error=log,patrol_interval=off,neighbour_interval=off,quarantine=off";
         let case = scenario("many_faults.c", case).arg(spoilt);
         case.options(options).succeeds().stderr
     };

@@ -196,7 +196,8 @@ fn threads_that_fail_at_once_give_one_whole_report() {
     for _ in 0..10 {
         let outcome = c("eight_threads_fail").dies(SIGABRT, "\"worker?\"");
         assert_eq!(outcome.stderr.matches("guarder: ").count(), 1, "{outcome}");
-        assert!(outcome.stderr.ends_with("preset=debug\n"), "{outcome}");
+        let last_line = outcome.stderr.lines().last().unwrap();
+        assert!(last_line.contains("rerun as"), "{outcome}");
     }
 }
 

@@ -53,8 +53,11 @@ fn strace() {
 #[test]
 fn valgrind() {
     let valgrind = ["valgrind", "--quiet", "--error-exitcode=1"];
-    works_under(&[&valgrind[..], &["--soname-synonyms=somalloc=none"]].concat());
+    let beside_guarder = [&valgrind[..], &["--soname-synonyms=somalloc=none"]].concat();
+    works_under(&beside_guarder);
     if installed("valgrind") {
+        let remapping = scenario("interface.c", "large_blocks_move_and_grow");
+        remapping.under(&beside_guarder).succeeds();
         let replaced = scenario("operators.cpp", "every_pair");
         replaced.under(&valgrind).succeeds();
     }

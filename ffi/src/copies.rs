@@ -18,14 +18,19 @@ const MEMCPY: usize = 0;
 const MEMSET: usize = 2;
 const FORTIFIED: usize = 3;
 
+#[unsafe(link_section = ".data.rel.ro")]
 static NEXT: [Target; 6] = [const { Target::new() }; 6];
 
 /// Aims the exported functions at the checks, or straight past them.
-pub(crate) fn start() {
+///
+/// # Safety
+/// `.data.rel.ro` can be written.
+pub(crate) unsafe fn start() {
     let Some(libc) = exports::up_to_libc().find(|module| module.is_libc) else {
         return;
     };
-    unhooked::copy_with(&libc);
+    // SAFETY: the caller's promise.
+    unsafe { unhooked::copy_with(&libc) };
     let is_on = raw::checks_copies().is_some_and(|asked| asked || EXACT);
     let checks: [Function; 6] = [
         checked::<0>,

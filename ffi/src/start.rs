@@ -8,6 +8,9 @@ static AT_START: extern "C" fn() = read_settings;
 /// forbidden itself to open files.
 extern "C" fn read_settings() {
     #[cfg(shared_library)]
-    crate::copies::start();
+    // SAFETY: the loader runs a constructor once, after relocation.
+    unsafe {
+        crate::raw::with_constants_writable(|| crate::copies::start());
+    }
     crate::raw::read_settings();
 }

@@ -10,11 +10,16 @@ use guarder_trampolines::{Target, fill_bytes, move_bytes};
 
 use crate::raw::exports::Exports;
 
+#[unsafe(link_section = ".data.rel.ro")]
 static MOVE: Target = Target::new();
+#[unsafe(link_section = ".data.rel.ro")]
 static FILL: Target = Target::new();
 
 /// Until this is called, copies go byte by byte.
-pub(crate) fn copy_with(libc: &Exports) {
+///
+/// # Safety
+/// `.data.rel.ro` can be written.
+pub(crate) unsafe fn copy_with(libc: &Exports) {
     // SAFETY: these are the functions that `copy` and `fill` stand for.
     unsafe {
         MOVE.set(libc.address(b"memmove"));

@@ -20,6 +20,8 @@ pub type Function =
 
 /// Where to jump. It starts empty, and so needs no relocation: another library's `ifunc` resolver
 /// may copy before the loader has come to ours.
+///
+/// Each belongs in `.data.rel.ro`, or one stray write could redirect every copy.
 #[derive(Default)]
 pub struct Target(AtomicUsize);
 
@@ -30,7 +32,8 @@ impl Target {
     }
 
     /// # Safety
-    /// The address is that of a function that does what callers of this target expect.
+    /// The address is that of a function that does what callers of this target expect, and the
+    /// target can be written.
     #[inline(always)]
     pub unsafe fn set(&self, address: Option<usize>) {
         self.0.store(address.unwrap_or(0), Relaxed);
@@ -74,12 +77,13 @@ export! {
     5: __memset_chk or fill_early,
 }
 
+#[unsafe(link_section = ".data.rel.ro")]
 static TARGETS: [Target; 6] = [const { Target::new() }; 6];
 
 /// Sends the functions, in the order above, to these addresses.
 ///
 /// # Safety
-/// Each does the job of its function.
+/// Each does the job of its function, and `.data.rel.ro` can be written.
 #[inline(never)]
 pub unsafe fn aim(addresses: &[usize; 6]) {
     for (target, &address) in TARGETS.iter().zip(addresses) {

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::cache::Local;
 use super::crypto::Random;
-use super::slot::{Bag, PoolKey, Slot, bytes};
+use super::slot::{Bag, PoolKey, Ready, Slot, Vacant, bytes};
 use super::space::{Cover, Entry};
 use super::{Heap, Ledger};
 use crate::sys::pages::{self, Span};
@@ -35,10 +35,6 @@ impl Heap {
         let entry = Entry::new(bag, Entry::BAG | Entry::IN_REGION | key.class.index());
         // SAFETY: the span is the bag's, and the entry says that its record is one.
         unsafe { self.regions().assign(span, entry) };
-        // Many bags of big slots only hold candidates that are never drawn.
-        if !key.class.is_big() {
-            self.place_guards(bag, &mut local.random);
-        }
         ledger.enrol(bag, &local.slots)
     }
 
@@ -100,9 +96,10 @@ impl Heap {
         }
     }
 
-    /// Comes before the first block of `bag`. The caller keeps it mapped.
+    /// Comes before the first block in the bag of `slot`.
     #[inline(never)]
-    pub(super) fn place_guards(&self, bag: &Bag, random: &mut Random) {
+    pub(super) fn place_guards(&self, slot: &Vacant, random: &mut Random) {
+        let bag = slot.bag();
         if bag.is_guarded.load(Relaxed) || bag.is_guarded.swap(true, Relaxed) {
             return;
         }
@@ -117,9 +114,10 @@ impl Heap {
     }
 
     /// Makes the pages of a small slot resident, or if `all`, those of its bag. Verifying the slot
-    /// would read them first, and so fault twice. The caller has the slot.
+    /// would read them first, and so fault twice.
     #[inline(always)]
-    pub(super) fn fault_in(&self, slot: Slot, all: bool) {
+    pub(super) fn fault_in(&self, ready: &Ready, all: bool) {
+        let slot = ready.slot();
         let (bag, span) = (slot.bag(), slot.span());
         let needed = Bag::page_bit(span.start) | Bag::page_bit(span.end() - 1);
         if needed & !bag.populated.load(Relaxed) != 0 {

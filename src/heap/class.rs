@@ -78,6 +78,7 @@ impl SizeClass {
     /// For `malloc(0)`: distinct addresses with no memory behind them.
     pub const EMPTY: Self = Self(0);
 
+    pub const SMALLEST: Self = Self(1);
     pub const LARGEST: Self = Self(CLASS_COUNT as u8 - 1);
 
     /// The class that the low bits of `number` name.

@@ -7,7 +7,7 @@ use super::cache::{Cache, Local};
 use super::class::{ALIGN, SizeClass, margins};
 use super::pool::Supply;
 use super::shard::{CALLS_IN_A_TICK, Shard};
-use super::slot::{Depth, PoolKey, Ready, Slot, Vacant};
+use super::slot::{Depth, PoolKey, Ready, Vacant};
 use super::space::Stack;
 use crate::settings::Wipe;
 use crate::sys::pages::round_down;
@@ -59,19 +59,25 @@ impl Heap {
             .passing
             .last()
             .inspect(|first| first.slot().prefetch());
-        self.prepare(local, class, &mut cache.passing, ready);
-        let slots = ready.iter().map(Ready::slot);
-        if class.is_big() {
-            slots.for_each(|slot| self.place_guards(slot.bag(), &mut local.random));
-        } else if is_cold && class.is_small() {
-            slots.for_each(|slot| self.fault_in(slot, is_growing));
+        let are_guarded = self.prepare(local, class, &mut cache.passing, ready);
+        // Guards wait until now, since many bags only ever hold candidates that are not drawn.
+        if !are_guarded {
+            ready
+                .iter()
+                .for_each(|slot| self.place_guards(slot.vacant(), &mut local.random));
+        }
+        if is_cold && class.is_small() {
+            ready
+                .iter()
+                .for_each(|slot| self.fault_in(slot, is_growing));
         }
         self.count_out(local, (ready.len() * class.slot_size()) as isize);
-        self.visit_neighbours(local, ready.len(), |index| ready[index].slot());
+        self.visit_neighbours(local, ready.len(), |index| ready[index].vacant());
         (!ready.is_empty()).then_some(())
     }
 
     /// Chooses the offsets of slots that have been drawn, and computes their canaries in one run.
+    /// Returns whether all their bags have their guards.
     #[inline(never)]
     fn prepare(
         &self,
@@ -79,13 +85,15 @@ impl Heap {
         class: SizeClass,
         drawn: &mut Stack<Vacant>,
         ready: &mut Stack<Ready>,
-    ) {
+    ) -> bool {
         let (first, offsets) = (margins(class.slot_size()).0, self.classes.offsets(class));
         self.with_checks(
             class,
             #[inline(always)]
             |checks| {
-                let (slots, kind) = (drawn.drain(), (class, checks));
+                let (mut are_guarded, kind) = (true, (class, checks));
+                let slots = (drawn.drain())
+                    .inspect(|slot| are_guarded &= slot.bag().is_guarded.load(Relaxed));
                 if offsets == 1 {
                     Ready::prepare(ready, slots, kind, |_| first);
                 } else if self.seams.rules.fixed_offsets {
@@ -98,8 +106,9 @@ impl Heap {
                         first + choices.next().unwrap_or(0) * ALIGN
                     });
                 }
+                are_guarded
             },
-        );
+        )
     }
 
     /// Adds a slot that has just been freed to its list, and hands in a list that is full.
@@ -167,7 +176,7 @@ impl Heap {
             self.verify_freed(local, key.class, freed);
         }
         local.chores.calls += freed.len();
-        self.visit_neighbours(local, freed.len(), |index| freed[index].slot());
+        self.visit_neighbours(local, freed.len(), |index| &freed[index]);
         self.count_out(local, -((freed.len() * key.class.slot_size()) as isize));
         if let Some(gate) = self.seams.gate {
             gate.hold_slots(freed);
@@ -201,7 +210,7 @@ impl Heap {
             if let Some(latest) = shard.latest.as_mut().map(|all| &mut all[key.class.index()])
                 && let Some(before) = core::mem::replace(latest, slot.take_if(|_| came_at_once))
             {
-                self.inspect(local, before.slot(), Depth::Whole);
+                self.inspect(local, &before, Depth::Whole);
                 self.queue_one(shard, local, before);
             }
             if let Some(slot) = slot {
@@ -261,7 +270,12 @@ impl Heap {
 
     /// Inspects the neighbours of as many of `count` slots as have earned it.
     #[inline(always)]
-    fn visit_neighbours(&self, local: &mut Local, count: usize, slot: impl Fn(usize) -> Slot) {
+    fn visit_neighbours<'a>(
+        &self,
+        local: &mut Local,
+        count: usize,
+        slot: impl Fn(usize) -> &'a Vacant,
+    ) {
         let interval = self.options.neighbour_interval as usize;
         if interval == 0 {
             return;
@@ -270,7 +284,7 @@ impl Heap {
         while local.chores.neighbours < count {
             // Those of the next slot load while those of this one are read.
             let next = slot(local.chores.neighbours);
-            next.prefetch_neighbours();
+            next.slot().prefetch_neighbours();
             if let Some(slot) = due.replace(next) {
                 self.inspect_neighbours(local, slot);
             }

@@ -1,9 +1,9 @@
-//! The fast path: small blocks under the usual checks, while the thread's lists last.
+//! The fast path: small blocks, while the thread's lists last.
 //!
 //! It takes no lock and makes no call. Whatever it declines, it leaves unchanged for `calls`.
 //!
 //! # Safety
-//! Each function needs a heap that `has_fast_path`.
+//! Each `try_` function needs the heap's `checks` for small slots.
 
 #![allow(unsafe_code)]
 
@@ -15,8 +15,22 @@ use super::space::Entry;
 use super::{Cache, Claim, Heap, Request};
 
 impl Heap {
-    pub fn has_fast_path(&self) -> bool {
+    /// Whether the checks of small slots are those that the entry points are compiled for.
+    pub fn has_usual_checks(&self) -> bool {
         self.is_usual
+    }
+
+    /// # Safety
+    /// The heap `has_usual_checks`.
+    #[inline(always)]
+    pub unsafe fn usual_checks(&self) -> Checks<'_> {
+        // SAFETY: the usual checks include the fastest MAC.
+        unsafe { Checks::usual(&self.key, &self.options) }
+    }
+
+    #[inline(always)]
+    pub fn with_small_checks<T>(&self, work: impl FnOnce(Checks) -> T) -> T {
+        self.with_checks(SizeClass::SMALLEST, work)
     }
 
     /// Runs a copy of `work` in which the checks of `class` are constants, if they are the usual.
@@ -38,6 +52,7 @@ impl Heap {
     pub unsafe fn try_allocate(
         &self,
         cache: &mut Cache,
+        checks: Checks,
         request: Request,
         witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
@@ -48,10 +63,7 @@ impl Heap {
         let partition = request.partition;
         let key = PoolKey { class, partition };
         // SAFETY: the list is that of `key`, and any block of the class fits at any offset.
-        unsafe {
-            let checks = Checks::usual(&self.key, &self.options);
-            Ready::hand_out(cache.ready_list(key)?, key, checks, request, witness)
-        }
+        unsafe { Ready::hand_out(cache.ready_list(key)?, key, checks, request, witness) }
     }
 
     /// Declines null. If `address` is a live block and this succeeds, the caller gives it up.
@@ -59,6 +71,7 @@ impl Heap {
     pub unsafe fn try_free(
         &self,
         cache: &mut Cache,
+        checks: Checks,
         address: usize,
         claim: Claim,
         witness: &impl Witness,
@@ -68,7 +81,8 @@ impl Heap {
         // Only small classes ever have room here, and only a mapped bag's entry names one.
         let room = cache.freed[SizeClass::numbered(entry.0).index()].room()?;
         // SAFETY: as just said, and the caller's promise.
-        room.put(unsafe { self.take_if_sound(entry, address, claim, witness) }?.take_back(witness));
+        let live = unsafe { take_if_sound(checks, entry, address, claim, witness) }?;
+        room.put(live.take_back(witness));
         Some(())
     }
 
@@ -77,6 +91,7 @@ impl Heap {
     pub unsafe fn try_resize(
         &self,
         cache: &mut Cache,
+        checks: Checks,
         (address, claim): (usize, Claim),
         size: usize,
         witness: &impl Witness,
@@ -87,15 +102,14 @@ impl Heap {
         cache.freed[class].room()?;
         // SAFETY: as in `try_free`. The new block is another, of that size.
         unsafe {
-            let live = match self
-                .take_if_sound(entry, address, claim, witness)?
+            let live = match take_if_sound(checks, entry, address, claim, witness)?
                 .resize(size, witness)
             {
                 Ok(block) => return Some(block),
                 Err(live) => live,
             };
             let request = Request::new(size).within(live.slot().bag().key.partition);
-            let Some(moved) = self.try_allocate(cache, request, witness) else {
+            let Some(moved) = self.try_allocate(cache, checks, request, witness) else {
                 live.restore();
                 return None;
             };
@@ -104,27 +118,22 @@ impl Heap {
             Some(moved)
         }
     }
+}
 
-    /// `entry` is that of `address`, and of a bag of small slots.
-    #[inline(always)]
-    unsafe fn take_if_sound(
-        &self,
-        entry: Entry,
-        address: usize,
-        claim: Claim,
-        witness: &impl Witness,
-    ) -> Option<Live<'_>> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let bag = &*(entry.record() as *const Bag);
-            let slot = Slot::at(bag, SizeClass::numbered(entry.0), address);
-            witness.foresee(slot);
-            Live::take_if_sound(
-                Checks::usual(&self.key, &self.options),
-                slot,
-                address,
-                claim,
-            )
-        }
+/// `entry` is that of `address`, and of a bag of small slots.
+#[inline(always)]
+unsafe fn take_if_sound<'a>(
+    checks: Checks<'a>,
+    entry: Entry,
+    address: usize,
+    claim: Claim,
+    witness: &impl Witness,
+) -> Option<Live<'a>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let bag = &*(entry.record() as *const Bag);
+        let slot = Slot::at(bag, SizeClass::numbered(entry.0), address);
+        witness.foresee(slot);
+        Live::take_if_sound(checks, slot, address, claim)
     }
 }

@@ -32,18 +32,32 @@ impl Heap {
         drop(self.shared.inspection.lock());
     }
 
-    /// Records any damage to `slot`. The caller has a slot of its bag, which keeps that mapped.
+    /// Records any damage to `slot`.
+    #[inline]
+    pub(super) fn inspect(&self, local: &mut Local, slot: &Vacant, depth: Depth) {
+        // SAFETY: a slot that is lent keeps its bag mapped.
+        unsafe { self.inspect_mapped(local, slot.slot(), depth) }
+    }
+
+    /// # Safety
+    /// The bag stays mapped.
     #[inline(never)]
-    pub(super) fn inspect(&self, local: &mut Local, slot: Slot, depth: Depth) {
-        if self.is_suspect(self.checks(slot.bag().key.class), slot, depth) {
-            let _inspector = self.shared.inspection.lock();
-            self.inspect_as_inspector(local, slot, depth);
+    unsafe fn inspect_mapped(&self, local: &mut Local, slot: Slot, depth: Depth) {
+        // SAFETY: the caller's promise, and this thread becomes the inspector.
+        unsafe {
+            if self.is_suspect(self.checks(slot.bag().key.class), slot, depth) {
+                let _inspector = self.shared.inspection.lock();
+                self.inspect_as_inspector(local, slot, depth);
+            }
         }
     }
 
     /// Takes a look first, which needs far less stack than describing a fault.
+    ///
+    /// # Safety
+    /// The caller is the inspector, and the bag is mapped.
     #[inline(always)]
-    pub(super) fn inspect_as_inspector(&self, local: &mut Local, slot: Slot, depth: Depth) {
+    pub(super) unsafe fn inspect_as_inspector(&self, local: &mut Local, slot: Slot, depth: Depth) {
         let (checks, word) = (self.checks(slot.bag().key.class), slot.word().load());
         if self.is_checkable(checks, slot, word, depth) && slot.word().pin(word) {
             // SAFETY: as in `inspect_slot`.
@@ -62,7 +76,7 @@ impl Heap {
         }
     }
 
-    /// The caller has the slots, which are small and of `class`.
+    /// The slots are small, and of `class`.
     #[inline(never)]
     pub(super) fn verify_freed(&self, local: &mut Local, class: SizeClass, freed: &[Vacant]) {
         let are_intact = self.with_checks(
@@ -85,13 +99,14 @@ impl Heap {
         }
     }
 
-    /// The caller has the slot.
     #[inline(never)]
-    pub(super) fn inspect_neighbours(&self, local: &mut Local, slot: Slot) {
+    pub(super) fn inspect_neighbours(&self, local: &mut Local, slot: &Vacant) {
+        let slot = slot.slot();
         let is_any_suspect = self.with_checks(
             slot.bag().key.class,
             #[inline(always)]
-            |checks| {
+            // SAFETY: a slot that is lent keeps its bag mapped.
+            |checks| unsafe {
                 self.is_suspect_beside(checks, slot.beside(-2))
                     || self.is_suspect_beside(checks, slot.beside(-1))
                     || self.is_suspect_beside(checks, slot.beside(1))
@@ -103,14 +118,16 @@ impl Heap {
                 .into_iter()
                 .filter_map(|distance| slot.beside(distance))
             {
-                self.inspect(local, neighbour, Depth::Glance);
+                // SAFETY: as above.
+                unsafe { self.inspect_mapped(local, neighbour, Depth::Glance) };
             }
         }
     }
 
     #[inline(always)]
-    fn is_suspect_beside(&self, checks: Checks, neighbour: Option<Slot>) -> bool {
-        matches!(neighbour, Some(slot) if self.is_suspect(checks, slot, Depth::Glance))
+    unsafe fn is_suspect_beside(&self, checks: Checks, neighbour: Option<Slot>) -> bool {
+        // SAFETY: the caller keeps the bag mapped.
+        matches!(neighbour, Some(slot) if unsafe { self.is_suspect(checks, slot, Depth::Glance) })
     }
 
     /// Inspects what was freed last in one class, and then a little more of the whole heap.
@@ -172,10 +189,10 @@ impl Heap {
     }
 
     fn inspect_all<'a>(&self, local: &mut Local, slots: impl Iterator<Item = &'a Vacant>) {
-        for slot in slots.map(Vacant::slot) {
-            let is_last = slot.bag().key.class == local.chores.last_alone;
-            let depth = match slot.span().len {
-                _ if is_last => Depth::Released,
+        for slot in slots {
+            let class = slot.bag().key.class;
+            let depth = match class.slot_size() {
+                _ if class == local.chores.last_alone => Depth::Released,
                 ..=NEWEST_BYTES => Depth::Whole,
                 _ => Depth::Glance,
             };
@@ -237,7 +254,8 @@ impl Heap {
                 let mut slot = bag.slot(first)?;
                 loop {
                     rest.start = slot.index() + 1;
-                    if self.is_suspect(checks, slot, depth) {
+                    // SAFETY: the bag is mapped, and the inspector's lock keeps it so.
+                    if unsafe { self.is_suspect(checks, slot, depth) } {
                         return Some(slot);
                     }
                     slot = slot.beside(1).filter(|next| next.index() < rest.end)?;
@@ -249,9 +267,12 @@ impl Heap {
         ((place.slot - first) * cost_each, fault)
     }
 
-    /// False if the slot is plainly intact, or has nothing to check. Its bag stays mapped.
+    /// False if the slot is plainly intact, or has nothing to check.
+    ///
+    /// # Safety
+    /// Its bag stays mapped.
     #[inline(always)]
-    pub(super) fn is_suspect(&self, checks: Checks, slot: Slot, depth: Depth) -> bool {
+    pub(super) unsafe fn is_suspect(&self, checks: Checks, slot: Slot, depth: Depth) -> bool {
         let word = slot.word().load();
         // SAFETY: a small slot that is checkable is accessible while its bag is mapped.
         self.is_checkable(checks, slot, word, depth)

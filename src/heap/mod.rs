@@ -66,7 +66,7 @@ pub(crate) struct Heap {
     key: MacKey,
     pub classes: Classes,
     map: AddressMap,
-    /// Whether small slots have the checks that the fast path is compiled for.
+    /// Whether small slots have the checks that the entry points are compiled for.
     is_usual: bool,
     is_usual_with_poison: bool,
     pub page: usize,
@@ -111,8 +111,7 @@ impl Heap {
         let guards = arena.keep(Guards::new(options.guard_markers))?;
         let regions = Regions::new(arena, map, guards, random.split());
         let common = Cache::new(arena, random.bytes(), 0)?;
-        let is_usual =
-            Checks::new(&key, options, SizeClass::numbered(1)).are_usual_but_for_poison();
+        let is_usual = Checks::new(&key, options, SizeClass::SMALLEST).are_usual_but_for_poison();
         Some(Self {
             is_usual: is_usual && !options.poison,
             is_usual_with_poison: is_usual && options.poison,

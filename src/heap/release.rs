@@ -156,8 +156,11 @@ impl Heap {
             #[inline(always)]
             |checks| {
                 for slot in bag.slots_in(span) {
-                    if self.is_suspect(checks, slot, Depth::Released) {
-                        self.inspect_as_inspector(local, slot, Depth::Released);
+                    // SAFETY: the bag is mapped, and the inspector's lock keeps it so.
+                    unsafe {
+                        if self.is_suspect(checks, slot, Depth::Released) {
+                            self.inspect_as_inspector(local, slot, Depth::Released);
+                        }
                     }
                     let word = slot.word().load();
                     if word.state() == State::Free {

@@ -117,14 +117,15 @@ impl Heap {
     #[cold]
     #[inline(never)]
     fn look_into_refusal(&self, cache: &mut Cache, key: PoolKey) -> Option<()> {
-        let slot = cache.ready_list(key)?.last()?.vacant().slot();
-        self.inspect(&mut cache.local, slot, Depth::Unused);
+        let ready = cache.ready_list(key)?.pop()?;
+        let slot = ready.slot();
+        self.inspect(&mut cache.local, ready.vacant(), Depth::Unused);
         self.wait_for_inspector();
         let word = slot.word().load();
         if let Some(keeper) = self.seams.keeper.filter(|_| word.is_in_use()) {
             keeper.object(slot.span().start);
-        } else if !word.is_vacant() {
-            cache.ready_list(key)?.pop();
+        } else if word.is_vacant() {
+            cache.ready_list(key)?.room()?.put(ready);
         }
         Some(())
     }

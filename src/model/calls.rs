@@ -44,10 +44,16 @@ pub(super) unsafe fn resize(
     request: Request,
 ) -> Option<NonNull<u8>> {
     let (heap, mut block) = (&runtime.heap, None);
-    // SAFETY: the heap has each path that is taken, and the caller's promise.
+    // SAFETY: the checks are the heap's, and the caller's promise.
     unsafe {
-        if heap.has_fast_path() && runtime.server.is_none() && request.align() == ALIGN {
-            block = heap.try_resize(cache, (address, claim), request.size, &());
+        if heap.has_usual_checks() && runtime.server.is_none() && request.align() == ALIGN {
+            block = heap.try_resize(
+                cache,
+                heap.usual_checks(),
+                (address, claim),
+                request.size,
+                &(),
+            );
         }
         block.or_else(|| runtime.resize(cache, address, claim, request))
     }

@@ -21,7 +21,7 @@ extern "C" fn on_exit() {
         // A signal handler has interrupted the holder of a lock, and called `exit`.
         _ if sys::is_locking() => {}
         true => _ = raw::check_heap(),
-        false => raw::with_heap(|runtime, cache| runtime.heap.inspect_latest(cache)),
+        false => raw::inspect_latest(),
     }
     if runtime.heap.options.on_error == OnError::Log {
         failure::own_up_to_withheld(runtime);

@@ -24,12 +24,12 @@ unsafe fn with<T>(word: usize, call: impl FnOnce(&Heap, &mut Cache) -> Option<T>
 /// Allocates.
 #[inline(always)]
 pub fn allocate(request: Request) -> Option<NonNull<u8>> {
-    // SAFETY: the word is set only for a heap that has a fast path.
+    // SAFETY: the word is set only for a heap that has the usual checks.
     unsafe {
         with(
             tls::ALLOCATING_CACHE.get(),
             #[inline(always)]
-            |heap, cache| heap.try_allocate(cache, request, &()),
+            |heap, cache| heap.try_allocate(cache, heap.usual_checks(), request, &()),
         )
     }
 }
@@ -45,7 +45,7 @@ pub unsafe fn free(block: *mut u8, claim: Claim) -> Option<()> {
         with(
             tls::FREEING_CACHE.get(),
             #[inline(always)]
-            |heap, cache| heap.try_free(cache, block as usize, claim, &()),
+            |heap, cache| heap.try_free(cache, heap.usual_checks(), block as usize, claim, &()),
         )
     }
 }
@@ -61,7 +61,15 @@ pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNul
         with(
             tls::FREEING_CACHE.get(),
             #[inline(always)]
-            |heap, cache| heap.try_resize(cache, (block as usize, claim), size, &()),
+            |heap, cache| {
+                heap.try_resize(
+                    cache,
+                    heap.usual_checks(),
+                    (block as usize, claim),
+                    size,
+                    &(),
+                )
+            },
         )
     }
 }

@@ -17,6 +17,7 @@ pub use crate::heap::{Access, Claim, Request, Totals};
 pub use crate::modes::sites::Caller;
 use crate::settings::{Allocator, Options};
 pub use crate::sys::exports;
+pub use crate::sys::module::with_constants_writable;
 
 /// What a heap that C code starts is built on.
 static BASE: Options = Options::new();
@@ -117,7 +118,7 @@ pub fn fault_hook_data() -> *mut () {
 }
 
 /// Runs one of the heap's own methods, if it has been made.
-pub(super) fn with_heap<T: Default>(work: impl FnOnce(&Runtime, &mut Cache) -> T) -> T {
+fn with_heap<T: Default>(work: impl FnOnce(&Runtime, &mut Cache) -> T) -> T {
     start::started().map_or_else(T::default, |runtime| {
         // SAFETY: no method of the heap re-enters the allocator.
         unsafe { thread::with_cache(runtime, |cache| work(runtime, cache)) }
@@ -127,6 +128,11 @@ pub(super) fn with_heap<T: Default>(work: impl FnOnce(&Runtime, &mut Cache) -> T
 /// Gives idle pages back to the kernel. False if there were none.
 pub fn trim() -> bool {
     with_heap(|runtime, cache| runtime.heap.trim(cache))
+}
+
+/// Verifies the slots that were freed last.
+pub(super) fn inspect_latest() {
+    with_heap(|runtime, cache| runtime.heap.inspect_latest(cache));
 }
 
 /// Unmaps all that is idle.

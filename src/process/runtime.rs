@@ -4,6 +4,7 @@ use core::ptr::NonNull;
 
 use crate::diagnose::{Journal, Stats, census};
 use crate::heap::crypto::Random;
+use crate::heap::slot::Witness;
 use crate::heap::space::{Arena, Shield};
 use crate::heap::{Cache, Claim, Heap, Request, Seams};
 use crate::modes::server::Server;
@@ -11,8 +12,8 @@ use crate::modes::sites::{self, Classifier};
 use crate::modes::sweep::Sweeper;
 use crate::modes::{pkey, sample};
 use crate::settings::{Metadata, Options, Sites, Wipe};
+use crate::sys::RawLock;
 use crate::sys::pkey::{Key, Unlocked};
-use crate::sys::{RawLock, apart};
 
 /// Never changes once it is made.
 #[repr(C)]
@@ -128,15 +129,25 @@ impl Runtime {
     /// `None` when memory is exhausted.
     #[inline(always)]
     pub fn allocate(&self, cache: &mut Cache, request: Request) -> Option<NonNull<u8>> {
-        // SAFETY: the heap has that path.
-        let quick = unsafe {
-            match self.server {
-                _ if !self.heap.has_fast_path() => None,
-                None => self.heap.try_allocate(cache, request, &()),
-                Some(server) => apart(|| self.heap.try_allocate(cache, request, server)),
-            }
+        let quick = match self.server {
+            None => self.try_allocate(cache, request, &()),
+            Some(server) => self.try_allocate(cache, request, server),
         };
         quick.or_else(|| self.allocate_generally(cache, request))
+    }
+
+    #[inline(never)]
+    fn try_allocate(
+        &self,
+        cache: &mut Cache,
+        request: Request,
+        witness: &impl Witness,
+    ) -> Option<NonNull<u8>> {
+        self.heap.with_small_checks(
+            #[inline(always)]
+            // SAFETY: the checks are the heap's.
+            |checks| unsafe { self.heap.try_allocate(cache, checks, request, witness) },
+        )
     }
 
     #[inline(never)]
@@ -151,15 +162,29 @@ impl Runtime {
     /// If `address` is a live block, the caller gives it up.
     #[inline(always)]
     pub unsafe fn free(&self, cache: &mut Cache, address: usize, claim: Claim) {
-        // SAFETY: the heap has that path, and the caller's promise.
+        // SAFETY: the caller's promise.
         unsafe {
             let quick = match self.server {
-                _ if !self.heap.has_fast_path() => None,
-                None => self.heap.try_free(cache, address, claim, &()),
-                Some(server) => apart(|| self.heap.try_free(cache, address, claim, server)),
+                None => self.try_free(cache, address, claim, &()),
+                Some(server) => self.try_free(cache, address, claim, server),
             };
             quick.unwrap_or_else(|| self.free_generally(cache, address, claim));
         }
+    }
+
+    #[inline(never)]
+    unsafe fn try_free(
+        &self,
+        cache: &mut Cache,
+        address: usize,
+        claim: Claim,
+        witness: &impl Witness,
+    ) -> Option<()> {
+        self.heap.with_small_checks(
+            #[inline(always)]
+            // SAFETY: the checks are the heap's, and the caller's promise.
+            |checks| unsafe { self.heap.try_free(cache, checks, address, claim, witness) },
+        )
     }
 
     #[inline(never)]

@@ -7,7 +7,30 @@ use core::{mem, ptr, slice};
 
 use super::exports;
 use super::link_map::LinkMap;
+use super::pages::{self, Access, Span, round_down};
 use super::weak::weak;
+
+/// Runs `change` while the part of this module that the loader made read-only can be written.
+///
+/// # Safety
+/// The module is a shared library that the loader has relocated, and no other thread is in this function.
+pub unsafe fn with_constants_writable(change: impl FnOnce()) {
+    let (start, page) = (weak!("__ehdr_start"), pages::page_size());
+    // SAFETY: a shared library's headers are loaded, at its bias.
+    let mut segments = unsafe { segments_after_header(start) }.iter();
+    let Some(constants) = segments.find(|it| it.p_type == libc::PT_GNU_RELRO) else {
+        return change();
+    };
+    let bound = |offset| round_down(start + (constants.p_vaddr + offset) as usize, page);
+    let span = Span::between(bound(0), bound(constants.p_memsz));
+    // SAFETY: these are the pages that the loader protected, and they stay readable.
+    unsafe {
+        if pages::protect(span, Access::ReadWrite).is_ok() {
+            change();
+            let _ = pages::protect(span, Access::Read);
+        }
+    }
+}
 
 /// A loaded executable or shared library. Valid until it is unloaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

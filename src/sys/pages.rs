@@ -235,9 +235,34 @@ pub(crate) fn is_locked(span: Span, page: usize) -> bool {
 /// # Safety
 /// The mapping, and the addresses that it gains, are the caller's.
 pub(crate) unsafe fn extend(last_page: Span, len: usize) -> Result<(), Errno> {
-    let args = [last_page.start, last_page.len, last_page.len + len, 0];
     // SAFETY: the caller owns both parts, and nothing moves.
-    unsafe { memory_call(libc::SYS_mremap, args) }.map(drop)
+    unsafe {
+        remap(
+            last_page,
+            Span {
+                len: last_page.len + len,
+                ..last_page
+            },
+            0,
+        )
+    }
+}
+
+/// Any pages that this adds are writable.
+unsafe fn remap(from: Span, to: Span, flags: i32) -> Result<(), Errno> {
+    let args = [from.start, from.len, to.len, flags as usize, to.start];
+    // SAFETY: the caller owns both spans.
+    unsafe {
+        memory_call(libc::SYS_mremap, args)?;
+        if to.len > from.len {
+            // Valgrind would otherwise take some for inaccessible.
+            let _ = protect(
+                Span::between(to.start + from.len, to.end()),
+                Access::ReadWrite,
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Asks for huge pages in `span`. Best effort.
@@ -275,15 +300,11 @@ pub(crate) unsafe fn detach(span: Span, hint: usize) -> Result<Span, Errno> {
 /// Both are the caller's, and nothing relies on the contents of `to`. On success `from` is
 /// unmapped. On failure `to` is as it was, or new with `access`, or at worst unmapped.
 pub(crate) unsafe fn attach(from: Span, to: Span, access: Access) -> Result<(), Errno> {
-    let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
-    let args = [from.start, from.len, to.len, flags, to.start];
     // SAFETY: the caller owns both spans.
-    unsafe { memory_call(libc::SYS_mremap, args) }
-        .map(drop)
-        .inspect_err(|_| {
-            // SAFETY: this replaces nothing. The kernel may have unmapped `to` before it failed.
-            let _ = unsafe { map_anonymous(to, access, libc::MAP_FIXED_NOREPLACE) };
-        })
+    unsafe { remap(from, to, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) }.inspect_err(|_| {
+        // SAFETY: this replaces nothing. The kernel may have unmapped `to` before it failed.
+        let _ = unsafe { map_anonymous(to, access, libc::MAP_FIXED_NOREPLACE) };
+    })
 }
 
 /// Every call on memory passes through here, so that a fuzzer can make any of them fail.

@@ -2,6 +2,9 @@
 #include <dlfcn.h>
 #include <guarder.h>
 
+#include <fcntl.h>
+#include <link.h>
+
 #include "scenario.h"
 
 #define FRAME static __attribute__((noinline))
@@ -104,6 +107,28 @@ static void knows_object_sizes(void) {
     for (size_t i = 0; i < COUNT(elsewhere); i++) EXPECT(guarder_object_size(elsewhere[i]) == SIZE_MAX);
 }
 
+// Counts the words of guarder's data that point to libc's `memmove`. None may be writable.
+static int count_targets(struct dl_phdr_info *module, size_t size, void *count) {
+    void *target = dlsym(dlopen("libc.so.6", RTLD_NOW), "memmove");
+    int zeroes = open("/dev/zero", O_RDONLY);
+    for (int i = 0; i < module->dlpi_phnum && strstr(module->dlpi_name, "libguarder"); i++) {
+        const ElfW(Phdr) *segment = &module->dlpi_phdr[i];
+        void **words = (void **)((module->dlpi_addr + segment->p_vaddr) & -8);
+        for (size_t at = 0; segment->p_type == PT_LOAD && segment->p_flags & PF_W && at < segment->p_memsz / 8; at++)
+            if (words[at] == target) {
+                EXPECT(read(zeroes, &words[at], 1) == -1);
+                ++*(int *)count;
+            }
+    }
+    return 0;
+}
+
+static void targets_are_read_only(void) {
+    int count = 0;
+    dl_iterate_phdr(count_targets, &count);
+    EXPECT(count > 0);
+}
+
 CASES(CASE(touches), CASE(copies_a_freed_block), CASE(exceeds_what_the_compiler_knows),
       CASE(echoes_too_much), CASE(copies_correctly), CASE(knows_object_sizes), CASE(reaches_a_hook),
-      CASE(maps_where_a_block_was))
+      CASE(maps_where_a_block_was), CASE(targets_are_read_only))

@@ -173,11 +173,21 @@ static void trim_releases_memory(void) {
     churn((void *)5000);
 }
 
+static void large_blocks_move_and_grow(void) {
+    char *held[8] = {0};
+    for (unsigned i = 0, seed = 1; i < 300; i++) {
+        size_t at = rand_r(&seed) % COUNT(held), size = (270000 + rand_r(&seed) % 500000) * (1 + i % 4);
+        if (i % 3 == 0) free(held[at]), held[at] = NULL;
+        EXPECT((held[at] = realloc(held[at], size)));
+        held[at][size - 1] = 1;
+    }
+}
+
 static void read_an_empty_block(void) { *(volatile char *)malloc(number_argument(0)); }
 static void free_with_a_size(void) { NAMED(void, free_sized, void *, size_t)(malloc(100), number_argument(0)); }
 
 CASES(CASE(failures_set_errno), CASE(success_leaves_errno_alone), CASE(null_and_zero), CASE(every_alignment),
       CASE(page_aligned_blocks_may_be_protected), CASE(huge_blocks_may_be_freed_read_only),
-      CASE(usable_size_is_usable),
+      CASE(usable_size_is_usable), CASE(large_blocks_move_and_grow),
       CASE(growing_in_tiny_steps_copies_little), CASE(other_names_share_the_heap), CASE(figures_are_true),
       CASE(trim_releases_memory), CASE(read_an_empty_block), CASE(free_with_a_size))

@@ -24,9 +24,9 @@ use crate::sys::pages::{Span, round_up};
 /// How much of a slot to read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Depth {
-    /// Of a free big slot, only its mark.
+    /// Of a live slot, only the edges of its block. Of a free big slot, only its mark.
     Glance,
-    /// All of a free slot.
+    /// All of it.
     Whole,
     /// Even if its pages were released, and must be faulted in.
     Released,
@@ -162,27 +162,31 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Detects a change to the canary or the byte before the block, and with `wipe`, to any other
-    /// part of the slot. Misses reads, and zeroes written over zeroes.
+    /// Detects a change to the canary or the byte before the block. Misses reads.
+    #[inline(always)]
+    unsafe fn edges_are_intact(self, block: Block, tag: Tag) -> bool {
+        // SAFETY: both reads are inside the slot, or of the byte before it.
+        !self.canary
+            || unsafe {
+                load_u64(block.end()) == Self::canary_from(tag) && load_u8(block.start - 1) == 0
+            }
+    }
+
+    /// As `edges_are_intact`, and with `wipe`, detects a change to any other part of the slot but
+    /// zeroes written over zeroes.
     #[inline(always)]
     pub unsafe fn surroundings_are_intact(self, slot: Slot, block: Block, tag: Tag) -> bool {
-        if !self.canary {
-            return true;
-        }
         let (used, before) = (footprint(block.size), block.start - slot.span.start);
         let rest = |start, len| Span { start, len };
+        let after = rest(block.start + used, slot.span.len - used - before);
         // SAFETY: every read is inside the slot, or of the byte before it.
         unsafe {
-            load_u64(block.end()) == Self::canary_from(tag)
-                && load_u8(block.start - 1) == 0
-                && (!self.wipe
+            self.edges_are_intact(block, tag)
+                && (!(self.canary && self.wipe)
                     || (bytes::is_zero_after(block.end() + CANARY_LEN - 1)
                         && (used == slot.span.len
                             || (bytes::is_zero_or_empty(rest(slot.span.start, before))
-                                && bytes::is_zero_or_empty(rest(
-                                    block.start + used,
-                                    slot.span.len - used - before,
-                                ))))))
+                                && bytes::is_zero_or_empty(after)))))
         }
     }
 
@@ -248,17 +252,23 @@ impl<'a> Checks<'a> {
     /// The mark of a freed block. No byte of it is zero, and it is not a valid pointer even where
     /// the top byte is ignored. One word lies in the block's first page, which is resident anyway.
     #[inline(always)]
-    pub fn mark_of(self, block: Block, tag: impl FnOnce() -> Tag) -> Option<Mark> {
+    pub fn mark_of(self, slot: Slot, block: Block, tag: impl FnOnce() -> Tag) -> Option<Mark> {
         if self.marking == Marking::None {
             return None;
         }
         let [_, high] = tag();
-        let (mut start, mut len) = (block.start, round_up(block.size, 8));
+        // A length that is the same for all of a class keeps the branches predictable.
+        let (mut start, mut len) = (slot.span.start, slot.span.len - CANARY_LEN);
         if self.marking == Marking::OneWord {
-            let words = len.min(if self.big { 4096 - start % 4096 } else { len }) / 8;
+            let bytes = round_up(block.size, 8);
+            let words = bytes.min(if self.big {
+                4096 - block.start % 4096
+            } else {
+                bytes
+            }) / 8;
             (start, len) = (
-                start + 8 * ((high as u32 as usize * words) >> 32),
-                len.min(8),
+                block.start + 8 * ((high as u32 as usize * words) >> 32),
+                bytes.min(8),
             );
         }
         let (span, value) = (Span { start, len }, high | 0x0181_0101_0101_0101);
@@ -270,7 +280,7 @@ impl<'a> Checks<'a> {
     pub fn mark_in(self, slot: Slot, word: Word) -> Option<Mark> {
         let block = slot.block(word);
         match word.state() {
-            State::Free => self.mark_of(block, || self.tag(block.start)),
+            State::Free => self.mark_of(slot, block, || self.tag(block.start)),
             _ => None,
         }
     }
@@ -290,6 +300,9 @@ impl<'a> Checks<'a> {
             let Some(Mark { span, value }) = mark else {
                 return !self.wipe || bytes::is_zero(slot.span);
             };
+            if self.marking == Marking::EveryWord {
+                return bytes::is_filled(span, value) && (!self.wipe || load_u64(span.end()) == 0);
+            }
             let pieces = span.outer_pages(ALIGN);
             let beside =
                 |edge: usize, word: usize| edge.is_multiple_of(ALIGN) || load_u64(word) == 0;
@@ -311,6 +324,9 @@ impl<'a> Checks<'a> {
         unsafe {
             match word.is_vacant() {
                 true => self.vacancy_is_intact(slot, self.mark_in(slot, word), depth),
+                false if depth == Depth::Glance => {
+                    self.edges_are_intact(block, self.tag(block.start))
+                }
                 false => self.surroundings_are_intact(slot, block, self.tag(block.start)),
             }
         }

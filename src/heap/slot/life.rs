@@ -345,7 +345,7 @@ impl<'a> Live<'a> {
     /// Erases a block that is not damaged, and marks its slot.
     #[inline(always)]
     pub fn take_back(self, witness: &impl Witness) -> Vacant {
-        let mark = self.checks.mark_of(self.block(), || self.tag);
+        let mark = self.checks.mark_of(self.slot, self.block(), || self.tag);
         self.end(
             State::Free,
             witness,

@@ -71,7 +71,7 @@ impl Marks {
     /// One for each slot.
     #[inline(always)]
     pub fn of(self, bag: &'static Bag) -> &'static [AtomicU8] {
-        let count = bag.key.class.slots_in_bag();
+        let count = bag.slot_count();
         let first = core::ptr::with_exposed_provenance(bag.words().end() + self.after * count);
         // SAFETY: every bag of this heap has that room after its words, as `new` asked.
         unsafe { core::slice::from_raw_parts(first, count) }

@@ -3,8 +3,8 @@
 //! The kernel copies each page, so one that has vanished or is protected costs an error and no fault.
 
 use super::marks::Marks;
-use crate::heap::Heap;
 use crate::heap::space::{Arena, Stack};
+use crate::heap::{Heap, Owner};
 use crate::sys::Errno;
 use crate::sys::memory::{self, PageMap};
 use crate::sys::pages::{Span, round_down};
@@ -13,6 +13,8 @@ const BUFFER_WORDS: usize = 8 << 10;
 /// A step ends when it has read this much. A page that it skips counts for `SKIP_COST` bytes.
 const STEP_BYTES: usize = 2 << 20;
 const SKIP_COST: usize = 16;
+/// What a page of vacant slots counts for.
+const VACANCY_COST: usize = 256;
 /// What a page counts for that the kernel would not copy.
 const REFUSAL_COST: usize = 4 << 10;
 /// How much of the sweeping thread's own stack is read again, as a round begins and ends.
@@ -106,6 +108,11 @@ impl Scan {
         let count = pages.len / heap.page;
         self.cost += count * SKIP_COST;
         map.read(pages.start / heap.page, &mut self.page_states[..count]);
+        for (page, state) in pages.pages(heap.page).zip(self.page_states.iter_mut()) {
+            if PageMap::is_used(*state) && is_vacant(heap, page) {
+                (*state, self.cost) = (0, self.cost + VACANCY_COST);
+            }
+        }
         let mut first = 0;
         while first < count {
             let states = self.page_states[first..count].iter();
@@ -139,4 +146,14 @@ impl Scan {
         }
         Ok(())
     }
+}
+
+/// Whether `page` is in a bag and has no block. Counting such pages would put off the next round, and
+/// so make more of them.
+fn is_vacant(heap: &Heap, page: Span) -> bool {
+    let Owner::Slot(slot) = heap.owner(page.start) else {
+        return false;
+    };
+    let mut slots = slot.bag().slots_in(page);
+    slot.bag().is_mapped() && slots.all(|slot| slot.word().load().is_vacant())
 }

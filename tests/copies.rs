@@ -4,7 +4,7 @@ mod support;
 
 use std::path::Path;
 
-use support::{SIGABRT, Scenario, cargo, checked_library, library, program};
+use support::{SIGABRT, Scenario, checked_library, library, program};
 
 const WRITES: [&str; 6] = [
     "memcpy",
@@ -176,7 +176,7 @@ fn copies_work_before_the_library_is_relocated() {
 
 #[test]
 fn the_archive_leaves_copies_to_libc() {
-    let archive = cargo(&["--package=guarder-archive"]).join("libguarder.a");
+    let archive = support::archive();
     let linked = program("copies.c").flags(&["-static", archive.to_str().unwrap()]);
     let case = |name| linked.case(name).without_preload();
     case("knows_object_sizes").succeeds();

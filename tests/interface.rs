@@ -78,7 +78,7 @@ fn free_sized_checks_the_size() {
 
 #[test]
 fn the_archive_links_with_a_shared_or_a_static_libc() {
-    let archive = library().with_extension("a");
+    let archive = support::archive();
     for libc in ["-pie", "-static", "-static-pie"] {
         let linked = program("interface.c").flags(&[archive.to_str().unwrap(), libc]);
         let run = |case| linked.case(case).without_preload();

@@ -18,7 +18,7 @@ fn plugin(flags: &[&str]) -> PathBuf {
 }
 
 fn with_archive(flags: &[&str], case: &str) -> Scenario {
-    let archive = library().with_extension("a");
+    let archive = support::archive();
     let linked = program(PROGRAM).flags(&[archive.to_str().unwrap()]);
     let run = linked.flags(flags).case(case).without_preload();
     run.env("PLUGIN", plugin(&[]))

@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{cases_succeed, emulated, library, program, scenario};
+use support::{cases_succeed, emulated, program, scenario};
 
 const PRESETS: [&str; 2] = ["", "preset=strict"];
 
@@ -110,7 +110,7 @@ fn a_short_soak_is_quiet() {
 /// Linked from the archive, our handlers come after those of the program.
 #[test]
 fn earlier_handlers_may_allocate_and_even_start_the_heap() {
-    let archive = library().with_extension("a");
+    let archive = support::archive();
     let linked = program("fork.c").flags(&[archive.to_str().unwrap()]);
     let run = |case| linked.case(case).without_preload();
     run("handlers_allocate").succeeds();
@@ -135,7 +135,7 @@ fn a_signal_handler_may_fork_in_the_middle_of_a_call() {
 /// A handler that is older than ours stands for the locks that libc takes after all handlers.
 #[test]
 fn a_stalled_fork_lets_others_allocate() {
-    let archive = library().with_extension("a");
+    let archive = support::archive();
     let linked = program("fork.c").flags(&[archive.to_str().unwrap()]);
     let stalls = linked.case("a_stalled_fork_lets_others_allocate");
     stalls.without_preload().succeeds();

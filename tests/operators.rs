@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{Program, SIGABRT, Scenario, emulated, library, program};
+use support::{Program, SIGABRT, Scenario, emulated, program};
 
 const OPTIONS: [&str; 3] = ["", "preset=strict", "allocator=system"];
 
@@ -48,7 +48,7 @@ fn linked_to_the_library_with_a_static_runtime() {
 
 #[test]
 fn linked_to_the_archive_in_a_static_program() {
-    let archive = library().with_extension("a");
+    let archive = support::archive();
     let linked = operators(&[archive.to_str().unwrap(), "-static"]);
     behaves(|case| linked.case(case).without_preload(), &OPTIONS[..2]);
 }

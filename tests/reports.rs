@@ -111,7 +111,7 @@ fn faults_in_rust_are_traced() {
 #[test]
 fn faults_in_a_static_program_are_traced() {
     fn linked_statically(case: &str) -> Scenario {
-        let archive = support::library().with_extension("a");
+        let archive = support::archive();
         let flags = [archive.to_str().unwrap(), "-static", "-Wl,--eh-frame-hdr"];
         program("reports.c")
             .flags(&flags)

@@ -85,7 +85,7 @@ fn assert_option(status: &Value, name: &str, value: &str, origin: &str) {
 fn preloaded_linked_and_static_programs_are_protected() {
     Running::daemon("idles", "").expect(true, "serves malloc");
     Running::daemon("loses_its_first_thread", "").expect(true, "serves malloc");
-    let archive = library().with_extension("a");
+    let archive = support::archive();
     let archive = archive.to_str().unwrap();
     for built in [
         program("daemon.c").linked(),

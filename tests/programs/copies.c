@@ -1,8 +1,7 @@
 // Copies that stay within their blocks and copies that do not.
 #include <dlfcn.h>
-#include <guarder.h>
-
 #include <fcntl.h>
+#include <guarder.h>
 #include <link.h>
 
 #include "scenario.h"

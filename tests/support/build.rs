@@ -54,6 +54,12 @@ pub fn library() -> &'static Path {
     })
 }
 
+/// The path of an up-to-date `libguarder.a`.
+pub fn archive() -> &'static Path {
+    static ARCHIVE: OnceLock<PathBuf> = OnceLock::new();
+    ARCHIVE.get_or_init(|| cargo(&["--package=guarder-archive"]).join("libguarder.a"))
+}
+
 /// The library with checked copies. It has the same name, and so needs a folder of its own.
 pub fn checked_library() -> &'static Path {
     static LIBRARY: OnceLock<PathBuf> = OnceLock::new();

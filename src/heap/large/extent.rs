@@ -131,7 +131,11 @@ impl Extent {
         unsafe {
             match (self.is_apart, grows, self.covers[2]) {
                 _ if change.len == 0 => {}
-                (true, true, _) => pages::extend(Span { start, len }, change.len).ok()?,
+                // One mapping can be moved later, but a sandbox or an emulator may not extend it.
+                (true, true, _) if pages::extend(Span { start, len }, change.len).is_ok() => {}
+                (true, true, _) => pages::map_at(change, Access::ReadWrite)
+                    .ok()?
+                    .then_some(())?,
                 (true, false, _) => pages::unmap(change),
                 (false, true, Cover::Markers) => pages::advise(change, Advice::RemoveGuard).ok()?,
                 (false, true, Cover::Protection) => {

@@ -228,13 +228,17 @@ impl<'a> Live<'a> {
         let word = slot.word().load();
         let (start, size) = (address, word.size());
         let is_as_claimed = word.is(State::Live(claim.family)) && claim.agrees_with(size);
-        if !is_as_claimed || slot.block(word).start != address {
+        // The swap holds up all that follows it, so it comes before the slow part.
+        if !is_as_claimed || slot.block(word).start != address || !slot.word().claim(word) {
             return None;
         }
         let tag = checks.tag(address);
         // SAFETY: a live slot is accessible.
-        let intact = unsafe { checks.surroundings_are_intact(slot, Block { start, size }, tag) };
-        (intact && slot.word().claim(word)).then_some(Self {
+        if !unsafe { checks.surroundings_are_intact(slot, Block { start, size }, tag) } {
+            slot.word().publish(word);
+            return None;
+        }
+        Some(Self {
             checks,
             slot,
             word,

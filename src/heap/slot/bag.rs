@@ -286,11 +286,12 @@ impl Slot {
         is_whole && !self.bag.has_guard_in(self.span, page)
     }
 
-    /// Starts loading its word and its two ends.
+    /// Starts loading its word, its two ends and its middle.
     #[inline(always)]
     pub fn prefetch(self) {
         prefetch(self.word() as *const WordCell as usize);
         prefetch(self.span.start);
+        prefetch(self.span.start + self.span.len / 2);
         prefetch(self.span.end() - 1);
     }
 

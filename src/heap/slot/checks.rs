@@ -15,7 +15,7 @@ use core::ops::Range;
 
 use super::bytes::{self, load_u8, load_u64, store};
 use super::{Slot, State, Word};
-use crate::heap::class::{ALIGN, CANARY_LEN, SizeClass, footprint};
+use crate::heap::class::{ALIGN, BIG_SLOT, CANARY_LEN, SizeClass, footprint};
 use crate::heap::crypto::{Mac, MacKey, Tag};
 use crate::heap::{Block, Fault, FaultKind};
 use crate::settings::{OnError, Options, Wipe};
@@ -24,7 +24,7 @@ use crate::sys::pages::{Span, round_up};
 /// How much of a slot to read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Depth {
-    /// Of a live slot, only the edges of its block. Of a free big slot, only its mark.
+    /// Of a live slot, only the edges of its block. Of a free big slot, up to a page of its mark.
     Glance,
     /// All of it.
     Whole,
@@ -300,7 +300,15 @@ impl<'a> Checks<'a> {
             let Some(Mark { span, value }) = mark else {
                 return !self.wipe || bytes::is_zero(slot.span);
             };
-            if self.marking == Marking::EveryWord {
+            if self.marking == Marking::EveryWord && self.big && depth == Depth::Glance {
+                return bytes::is_filled(
+                    Span {
+                        len: BIG_SLOT - ALIGN,
+                        ..span
+                    },
+                    value,
+                );
+            } else if self.marking == Marking::EveryWord {
                 return bytes::is_filled(span, value) && (!self.wipe || load_u64(span.end()) == 0);
             }
             let pieces = span.outer_pages(ALIGN);

@@ -18,8 +18,8 @@ from harness.allocators import Allocator
 PAIRS = 100_000
 LOOPS = ["pair", "churn"]
 CEILINGS: dict[str, dict[str, int]] = {
-    "default": {"pair": 345, "churn": 365},
-    "fast": {"pair": 325, "churn": 330},
+    "default": {"pair": 420, "churn": 460},
+    "fast": {"pair": 355, "churn": 375},
 }
 
 

@@ -96,13 +96,18 @@ impl Heap {
         }
     }
 
-    /// Comes before the first block in the bag of `slot`.
-    #[inline(never)]
-    pub(super) fn place_guards(&self, slot: &Vacant, random: &mut Random) {
+    /// Comes before a block is put in `slot`. Many bags only ever hold candidates that are not drawn.
+    #[inline(always)]
+    pub(super) fn ensure_guards(&self, slot: &Vacant, random: &mut Random) {
         let bag = slot.bag();
-        if bag.is_guarded.load(Relaxed) || bag.is_guarded.swap(true, Relaxed) {
-            return;
+        if !bag.is_guarded.load(Relaxed) && !bag.is_guarded.swap(true, Relaxed) {
+            self.place_guards(bag, random);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn place_guards(&self, bag: &Bag, random: &mut Random) {
         let mut markers = None;
         for run in (bag.span()).runs(self.page, |page| bag.has_guard_in(page, self.page)) {
             let markers = *markers.get_or_insert_with(|| self.guards.markers_work());

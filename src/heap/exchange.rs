@@ -59,13 +59,10 @@ impl Heap {
             .passing
             .last()
             .inspect(|first| first.slot().prefetch());
-        let are_guarded = self.prepare(local, class, &mut cache.passing, ready);
-        // Guards wait until now, since many bags only ever hold candidates that are not drawn.
-        if !are_guarded {
-            ready
-                .iter()
-                .for_each(|slot| self.place_guards(slot.vacant(), &mut local.random));
+        for slot in cache.passing.iter() {
+            self.ensure_guards(slot, &mut local.random);
         }
+        self.prepare(local, class, &mut cache.passing, ready);
         if is_cold && class.is_small() {
             ready
                 .iter()
@@ -77,7 +74,6 @@ impl Heap {
     }
 
     /// Chooses the offsets of slots that have been drawn, and computes their canaries in one run.
-    /// Returns whether all their bags have their guards.
     #[inline(never)]
     fn prepare(
         &self,
@@ -85,15 +81,13 @@ impl Heap {
         class: SizeClass,
         drawn: &mut Stack<Vacant>,
         ready: &mut Stack<Ready>,
-    ) -> bool {
+    ) {
         let (first, offsets) = (margins(class.slot_size()).0, self.classes.offsets(class));
         self.with_checks(
             class,
             #[inline(always)]
             |checks| {
-                let (mut are_guarded, kind) = (true, (class, checks));
-                let slots = (drawn.drain())
-                    .inspect(|slot| are_guarded &= slot.bag().is_guarded.load(Relaxed));
+                let (slots, kind) = (drawn.drain(), (class, checks));
                 if offsets == 1 {
                     Ready::prepare(ready, slots, kind, |_| first);
                 } else if self.seams.rules.fixed_offsets {
@@ -106,9 +100,8 @@ impl Heap {
                         first + choices.next().unwrap_or(0) * ALIGN
                     });
                 }
-                are_guarded
             },
-        )
+        );
     }
 
     /// Adds a slot that has just been freed to its list, and hands in a list that is full.

@@ -21,7 +21,7 @@ const UNTOLD_BYTES: usize = 16 << 10;
 impl Heap {
     /// The most slots of `class` that a list of this thread may hold. It may be zero.
     #[inline]
-    fn longest_list(local: &Local, class: SizeClass) -> usize {
+    pub(super) fn longest_list(local: &Local, class: SizeClass) -> usize {
         (class.slots_in(BATCH_BYTES).max(1)).min(local.longest)
     }
 

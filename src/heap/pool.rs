@@ -138,7 +138,8 @@ impl Pool {
             return heap.ledger(self.key.class).give(local, freed);
         }
         self.waiting = self.shape.wait.min(self.waiting + count);
-        if self.spare() > 2 * self.shape.bulk + count {
+        // The thread may be about to draw a whole batch.
+        if self.spare() > 2 * self.shape.bulk + Heap::longest_list(local, self.key.class).max(1) {
             self.give_back(heap, local);
         }
     }

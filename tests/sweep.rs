@@ -82,6 +82,13 @@ cases!(
     ]
 );
 
+#[test]
+fn held_slots_give_up_their_pages() {
+    for options in ["", "poison=on"] {
+        passes("held_slots_give_up_their_pages", &[400, 20_000], options);
+    }
+}
+
 cases!([40, 20_000, 300_000], [fills_its_limit_again_and_again]);
 
 #[test]

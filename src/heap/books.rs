@@ -205,6 +205,11 @@ impl<'a> Ledger<'a> {
         }
     }
 
+    /// `None` if a keeper has the book.
+    pub(super) fn list_lent(&self, bag: &Bag, lent: &mut SlotSet) -> Option<()> {
+        self.accounts.book.list_lent(bag.enrolment().bag, lent)
+    }
+
     /// The next bag whose pages are to be released, but for those of the `lent` slots.
     pub(super) fn release(&mut self, urge: Urge, lent: &mut SlotSet) -> Option<&'static Bag> {
         let id = match self.heap.seams.keeper {

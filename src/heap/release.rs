@@ -137,6 +137,27 @@ impl Heap {
         any
     }
 
+    /// Discards the pages of `bag` whose only lent slots are `held`. False if there were none.
+    ///
+    /// # Safety
+    /// A gate holds those slots, of which there is at least one, until this returns.
+    pub unsafe fn release_held(
+        &self,
+        local: &mut Local,
+        bag: &'static Bag,
+        held: impl Iterator<Item = usize>,
+    ) -> bool {
+        let ledger = self.ledger(bag.key.class);
+        if self.shared.keeps_pages.load(Relaxed)
+            || ledger.list_lent(bag, &mut local.slots).is_none()
+        {
+            return false;
+        }
+        held.for_each(|index| local.slots.remove(index..index + 1));
+        let _inspector = self.shared.inspection.lock();
+        self.release_pages(local, bag)
+    }
+
     /// Discards the pages that lie wholly in a freed big slot, which stays lent.
     pub(super) fn release_own_pages(&self, local: &mut Local, vacant: &Vacant) {
         let slot = vacant.slot();

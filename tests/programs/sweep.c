@@ -91,9 +91,10 @@ FRAME void expect_held(void) {
 }
 
 // Once the pointer is gone, the block must come back: so it was the pointer that held it. A stale
-// word in one of the allocator's own frames may hold it for some rounds more.
+// word in one of the allocator's own frames may hold it for some rounds more. And its bag may be
+// nearly all lent to another shard, in which case it lends again only after a trim.
 static void expect_released(void) {
-    for (int tries = 0; !comes_back(); tries++) EXPECT(tries < 20);
+    for (int tries = 0; !comes_back(); tries++, malloc_trim(0)) EXPECT(tries < 20);
 }
 
 static void expect_held_by(char *volatile *root, size_t offset) {
@@ -387,6 +388,18 @@ static void holds_among_threads(void) {
     expect_held();
 }
 
+// The table keeps a pointer to every block. The second round replaces those, and so reuses them.
+static void held_slots_give_up_their_pages(void) {
+    size = number_argument(0);
+    size_t count = 200 * MIB / size;
+    char *volatile *table = calloc(count, sizeof *table);
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < count; i++) table[i] = memset(new_block(), 1, size);
+        for (size_t i = 0; i < count; i++) free(table[i]);
+        EXPECT(figure("held_bytes") > 190 * MIB && resident_mib() < 60);
+    }
+}
+
 CASES(CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_block), CASE(in_a_large_block),
       CASE(in_a_mapping), CASE(in_the_break), CASE(to_the_middle), CASE(just_past_the_end), CASE(on_the_stack),
       CASE(in_a_mapped_file), CASE(in_a_read_only_mapping), CASE(on_another_threads_stack),
@@ -396,4 +409,4 @@ CASES(CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_block), CASE(in
       CASE(untouched_pages_stay_out), CASE(is_not_dumpable), CASE(the_first_thread_has_exited),
       CASE(may_not_read_itself), CASE(has_no_proc), CASE(sees_no_mappings), CASE(runs_out_of_descriptors_for_a_while),
       CASE(fills_its_limit_again_and_again), CASE(holds_even_at_its_limit), CASE(an_absurd_request_costs_no_scan),
-      CASE(scans_before_malloc_fails), CASE(forks), CASE(holds_among_threads))
+      CASE(scans_before_malloc_fails), CASE(forks), CASE(holds_among_threads), CASE(held_slots_give_up_their_pages))

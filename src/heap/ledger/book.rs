@@ -239,11 +239,8 @@ impl Book {
             Urge::Space => &[Shelf::Empty, Shelf::Bare],
         };
         let bag = (shelves.iter()).find_map(|&shelf| self.all[shelf as usize].first)?;
+        self.list_lent(bag, lent)?;
         let record = self.records.get_mut(bag as usize)?;
-        *lent = SlotSet::EMPTY;
-        for (word, bits) in lent.0.iter_mut().zip(&*record.bits) {
-            *word = bits.lent;
-        }
         // Where many slots share a page, another halving would free only a few scattered pages.
         let step = if record.bits.len() > 1 { 8 } else { 2 };
         (record.released, record.sparse_at) = (true, record.lent / step);
@@ -251,6 +248,18 @@ impl Book {
         let stays_bare = record.lent == 0 && urge != Urge::Space;
         self.shelve(bag, if stays_bare { Shelf::Bare } else { Shelf::Cold });
         Some(bag)
+    }
+
+    pub fn list_lent(&self, bag: BagId, lent: &mut SlotSet) -> Option<()> {
+        *lent = SlotSet::EMPTY;
+        for (word, bits) in lent
+            .0
+            .iter_mut()
+            .zip(&*self.records.get(bag as usize)?.bits)
+        {
+            *word = bits.lent;
+        }
+        Some(())
     }
 
     /// Strikes `bag` from the book, if none of its slots is lent.

@@ -1,4 +1,6 @@
 //! Returning to the heap what a scan found no pointer to, a step at a time.
+//!
+//! A program may keep stale pointers for good, so a bag that is mostly held gives up its pages.
 
 use super::marks::Marks;
 use crate::heap::slot::{Bag, Vacant};
@@ -40,9 +42,15 @@ impl GiveBack {
                     (self.book, self.record) = (self.book + 1, 0);
                     continue;
                 };
-                let (count, class) = (self.empty(heap, cache, marks, bag), bag.key.class);
+                let ((count, held), class) = (self.empty(heap, cache, marks, bag), bag.key.class);
                 bytes += count * class.slot_size();
                 cost += class.slots_in_bag() + count * (SLOT_COST + class.slot_size() / 4);
+                if 2 * held * class.slot_size() >= class.bag_len() {
+                    // SAFETY: only a round ends a hold, and this is the round.
+                    let any =
+                        unsafe { heap.release_held(&mut cache.local, bag, marks.held_in(bag)) };
+                    cost += held * if any { class.slot_size() / 4 } else { 8 };
+                }
             } else if let Some(record) = heap.large_records().get(index) {
                 cost += 16;
                 if marks.take(&record.mark) {
@@ -57,9 +65,16 @@ impl GiveBack {
         (bytes, false)
     }
 
-    /// Gives back the slots of `bag` that are due, and returns their number.
-    fn empty(&mut self, heap: &Heap, cache: &mut Cache, marks: Marks, bag: &'static Bag) -> usize {
-        let mut count = 0;
+    /// Gives back the slots of `bag` that are due, and returns their number and that of those
+    /// still held.
+    fn empty(
+        &mut self,
+        heap: &Heap,
+        cache: &mut Cache,
+        marks: Marks,
+        bag: &'static Bag,
+    ) -> (usize, usize) {
+        let (mut count, mut held) = (0, 0);
         for (index, mark) in marks.of(bag).iter().enumerate() {
             if marks.take(mark) {
                 if let Some(room) = self.batch.room() {
@@ -71,8 +86,9 @@ impl GiveBack {
                 }
                 count += 1;
             }
+            held += usize::from(Marks::is_held(mark));
         }
         heap.readmit_slots(&mut cache.local, &mut self.batch);
-        count
+        (count, held)
     }
 }

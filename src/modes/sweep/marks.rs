@@ -3,7 +3,7 @@
 //! A list would have to grow, and a program that has run out of memory could then free nothing.
 
 use core::sync::atomic::AtomicU8;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::heap::slot::Bag;
 use crate::heap::{Heap, Owner, Rules};
@@ -35,7 +35,18 @@ impl Marks {
 
     /// Holds something until the next round.
     pub fn hold(self, mark: &AtomicU8) {
-        mark.store(self.next().due, Relaxed);
+        mark.store(self.next().due, Release);
+    }
+
+    /// If so, all that `free` did to it can be seen.
+    pub fn is_held(mark: &AtomicU8) -> bool {
+        mark.load(Acquire) != NOT_HELD
+    }
+
+    /// The indices of the slots of `bag` that are held.
+    pub fn held_in(self, bag: &'static Bag) -> impl Iterator<Item = usize> {
+        let marks = self.of(bag).iter().enumerate();
+        marks.filter_map(|(index, mark)| Self::is_held(mark).then_some(index))
     }
 
     /// Ends the hold on something that is due. False if it is not.

@@ -10,8 +10,9 @@ use crate::sys::memory::{self, PageMap};
 use crate::sys::pages::{Span, round_down};
 
 const BUFFER_WORDS: usize = 8 << 10;
-/// A step ends when it has read this much. A page that it skips counts for `SKIP_COST` bytes.
-const STEP_BYTES: usize = 2 << 20;
+/// A step ends when it has read this much, which takes a few milliseconds if every word is a pointer.
+const STEP_BYTES: usize = 512 << 10;
+/// What a page that is skipped counts for.
 const SKIP_COST: usize = 16;
 /// What a page of vacant slots counts for.
 const VACANCY_COST: usize = 256;

@@ -267,6 +267,13 @@ fn a_write_to_the_last_freed_block_is_reported_at_exit() {
 }
 
 #[test]
+fn the_first_page_of_a_poisoned_block_is_checked_at_exit() {
+    let earlier = trial("write_after_two_frees_and_exit").under(&["strict"]);
+    let big = earlier.at(&[17_000, 20_000, 22_000]);
+    big.is_reported("write after free");
+}
+
+#[test]
 fn poison_shows_a_null_and_is_no_pointer() {
     let poisoned = |case| trial(case).under(&["strict"]).fails_with("poison=off");
     let null = poisoned("null_after_free").at(&[24, 1, 8, 100, 1000, 20_000]);

@@ -100,7 +100,7 @@ impl Heap {
     #[inline(always)]
     pub(super) fn ensure_guards(&self, slot: &Vacant, random: &mut Random) {
         let bag = slot.bag();
-        if !bag.is_guarded.load(Relaxed) && !bag.is_guarded.swap(true, Relaxed) {
+        if !bag.is_guarded.load(Relaxed) {
             self.place_guards(bag, random);
         }
     }
@@ -108,6 +108,11 @@ impl Heap {
     #[cold]
     #[inline(never)]
     fn place_guards(&self, bag: &Bag, random: &mut Random) {
+        // So that neither another thread nor a forked child uses a bag that is half guarded.
+        let _ledger = self.ledger(bag.key.class);
+        if bag.is_guarded.load(Relaxed) {
+            return;
+        }
         let mut markers = None;
         for run in (bag.span()).runs(self.page, |page| bag.has_guard_in(page, self.page)) {
             let markers = *markers.get_or_insert_with(|| self.guards.markers_work());
@@ -116,6 +121,7 @@ impl Heap {
                 bag.protected_guards.fetch_add(1, Relaxed);
             }
         }
+        bag.is_guarded.store(true, Relaxed);
     }
 
     /// Makes the pages of a small slot resident, or if `all`, those of its bag. Verifying the slot

@@ -293,6 +293,12 @@ static void write_after_free_and_exit(void) {
     flip(block + SIZE / 2);
 }
 
+static void write_after_two_frees_and_exit(void) {
+    char *block = victim(), *later = take(SIZE / 2);
+    free(block), free(later);
+    flip(block + 4095);
+}
+
 static void keep_busy(void) {
     for (size_t i = MANY; i > 0; i--) free(take(40));
 }
@@ -430,6 +436,7 @@ CASES(CASE(double_free), CASE(double_free_after_others), CASE(double_free_from_a
       CASE(underflow_then_free_the_rest), CASE(underflow_then_allocate), CASE(write_after_free),
       CASE(fill_after_free), CASE(write_before_release), CASE(touch_after_free),
       CASE(overflow_beside_a_free), CASE(overflow_beside_a_malloc), CASE(overflow_and_exit),
+      CASE(write_after_two_frees_and_exit),
       CASE(write_after_free_and_exit), CASE(overflow_and_carry_on), CASE(write_after_free_and_carry_on),
       CASE(overflow_and_check), CASE(write_after_free_and_check), CASE(count_faults),
       CASE(read_between_blocks), CASE(read_far_past), CASE(read_far_before), CASE(write_to_empty),

@@ -24,7 +24,7 @@ use crate::sys::pages::{Span, round_up};
 /// How much of a slot to read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Depth {
-    /// Of a live slot, only the edges of its block. Of a free big slot, up to a page of its mark.
+    /// Of a live slot, the edges of its block. Of a free big one, the mark in its block's first 4 KiB.
     Glance,
     /// All of it.
     Whole,
@@ -300,15 +300,7 @@ impl<'a> Checks<'a> {
             let Some(Mark { span, value }) = mark else {
                 return !self.wipe || bytes::is_zero(slot.span);
             };
-            if self.marking == Marking::EveryWord && self.big && depth == Depth::Glance {
-                return bytes::is_filled(
-                    Span {
-                        len: BIG_SLOT - ALIGN,
-                        ..span
-                    },
-                    value,
-                );
-            } else if self.marking == Marking::EveryWord {
+            if self.marking == Marking::EveryWord {
                 return bytes::is_filled(span, value) && (!self.wipe || load_u64(span.end()) == 0);
             }
             let pieces = span.outer_pages(ALIGN);
@@ -328,10 +320,17 @@ impl<'a> Checks<'a> {
     #[inline(always)]
     pub unsafe fn slot_is_intact(self, slot: Slot, word: Word, depth: Depth) -> bool {
         let block = slot.block(word);
+        let is_brief = depth == Depth::Glance && self.big && self.marking == Marking::EveryWord;
         // SAFETY: the caller's promise.
         unsafe {
             match word.is_vacant() {
-                true => self.vacancy_is_intact(slot, self.mark_in(slot, word), depth),
+                true => match self.mark_in(slot, word) {
+                    Some(Mark { span, value }) if is_brief => {
+                        let end = span.end().min(block.start + BIG_SLOT);
+                        bytes::is_filled(Span::between(block.start.min(end), end), value)
+                    }
+                    mark => self.vacancy_is_intact(slot, mark, depth),
+                },
                 false if depth == Depth::Glance => {
                     self.edges_are_intact(block, self.tag(block.start))
                 }

@@ -113,6 +113,8 @@ memory() {
 # One boot tries both ways of counting memory, with huge pages wherever they fit.
 kernel() {
     echo always >/sys/kernel/mm/transparent_hugepage/enabled || exit
+    # So that whatever the kernel's own thread does to huge pages happens in every run.
+    echo 100 >/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs || exit
     for overcommit in 0 2; do
         echo "Linux $(uname -r), vm.overcommit_memory=$overcommit"
         echo $overcommit >/proc/sys/vm/overcommit_memory || exit

@@ -16,7 +16,7 @@ use crate::heap::slot::{State, bytes};
 use crate::heap::space::Stack;
 use crate::heap::{Heap, Request};
 use crate::settings::Wipe;
-use crate::sys::pages::{self, Access, Span, round_down, round_up};
+use crate::sys::pages::{self, Access, Advice, Span, round_down, round_up};
 
 /// As in glibc, longer blocks always go back to the kernel.
 const LONGEST_RUN: usize = 33 << 20;
@@ -101,6 +101,10 @@ impl Heap {
         unsafe {
             if pages::restore(span).is_err() || (!keeps_all && pages::is_locked(span, self.page)) {
                 return false;
+            }
+            if keeps_all {
+                // A move splits huge pages, and the kernel would stall the program to join them again.
+                let _ = pages::advise(span, Advice::NoHugePages);
             }
             self.erase_pages(span);
         }

@@ -7,6 +7,7 @@ use super::ledger::{BagId, Loan, Lot, PoolId, SlotSet, Urge};
 use super::slot::{Bag, Custody, PoolKey, Slot, Vacant, Witness};
 use super::space::Stack;
 use super::{Large, Ledger};
+use crate::sys::pages::Span;
 use crate::sys::{Guard, Lock, RawLock};
 
 #[derive(Clone, Copy, Default)]
@@ -63,7 +64,7 @@ pub(crate) trait Keeper: Witness + Sync {
 pub(crate) trait Gate: Sync {
     /// Takes all of `freed`, which are of one class.
     fn hold_slots(&self, freed: &mut Stack<Vacant>);
-    fn hold_large(&self, record: &'static Large);
+    fn hold_large(&self, record: &'static Large, extent: Span);
 }
 
 impl Seams {

@@ -96,9 +96,10 @@ impl Heap {
         match self.seams.gate {
             None if !is_retired => self.wait(local, held),
             gate => {
+                let extent = held.extent.span;
                 held.restore(&self.seams);
                 gate.filter(|_| !is_retired)
-                    .inspect(|gate| gate.hold_large(record));
+                    .inspect(|gate| gate.hold_large(record, extent));
             }
         }
     }

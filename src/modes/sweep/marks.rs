@@ -7,6 +7,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::heap::slot::Bag;
 use crate::heap::{Heap, Owner, Rules};
+use crate::sys::pages::Span;
 
 /// The mark of what is not held. Rounds take turns with the other two values.
 const NOT_HELD: u8 = 0;
@@ -18,13 +19,20 @@ pub(super) struct Marks {
     due: u8,
     /// How many bytes for each slot lie between a bag's words and its marks.
     after: usize,
+    /// The least and the greatest upper half of an address that has been held. A whole address on
+    /// the stack would hold a block back.
+    bounds: (u32, u32),
 }
 
 impl Marks {
     pub fn new(rules: &mut Rules) -> Self {
         let after = rules.spare_per_slot;
         rules.spare_per_slot += 1;
-        Self { due: 1, after }
+        Self {
+            due: 1,
+            after,
+            bounds: (u32::MAX, 0),
+        }
     }
 
     /// As the next round sees them. Nothing is due in this one any more.
@@ -33,8 +41,15 @@ impl Marks {
         Self { due, ..self }
     }
 
+    /// Holds `span`, which has just been freed.
+    pub fn admit(&mut self, mark: &AtomicU8, span: Span) {
+        let (first, last) = (upper_half(span.start), upper_half(span.end()));
+        self.bounds = (self.bounds.0.min(first), self.bounds.1.max(last));
+        self.hold(mark);
+    }
+
     /// Holds something until the next round.
-    pub fn hold(self, mark: &AtomicU8) {
+    fn hold(self, mark: &AtomicU8) {
         mark.store(self.next().due, Release);
     }
 
@@ -64,8 +79,10 @@ impl Marks {
     #[inline]
     pub fn note(self, heap: &Heap, words: &[usize]) -> usize {
         let mut count = 0;
-        // Most words are small numbers or text.
-        for &word in words.iter().filter(|it| it.wrapping_sub(1 << 16) < 1 << 48) {
+        // Most words are numbers, text or pointers to other memory.
+        let (least, width) = (self.bounds.0, self.bounds.1.saturating_sub(self.bounds.0));
+        let is_near = |word: &&usize| upper_half(**word).wrapping_sub(least) <= width;
+        for &word in words.iter().filter(is_near) {
             let mark = match heap.owner(word) {
                 Owner::Nobody => continue,
                 Owner::Slot(slot) => &self.of(slot.bag())[slot.index()],
@@ -87,4 +104,8 @@ impl Marks {
         // SAFETY: every bag of this heap has that room after its words, as `new` asked.
         unsafe { core::slice::from_raw_parts(first, count) }
     }
+}
+
+fn upper_half(word: usize) -> u32 {
+    (word >> 32) as u32
 }

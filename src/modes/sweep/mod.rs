@@ -22,7 +22,8 @@ use crate::diagnose::{Entry, Stats, log};
 use crate::heap::slot::Vacant;
 use crate::heap::space::{Arena, Stack};
 use crate::heap::{Cache, Gate, Heap, Large, Rules};
-use crate::sys::{Errno, Lock, RawLock, pages};
+use crate::sys::pages::{self, Span};
+use crate::sys::{Errno, Lock, RawLock};
 
 /// No round starts for less than this.
 const LEAST_BYTES: usize = 1 << 20;
@@ -62,18 +63,19 @@ impl Gate for Sweeper {
         let size = freed.first().map_or(0, |it| it.bag().key.class.slot_size());
         self.new_weight.fetch_add(freed.len() * size, Relaxed);
         self.held_bytes.fetch_add(freed.len() * size, Relaxed);
-        let marks = self.marks.lock();
+        let mut marks = self.marks.lock();
         for slot in freed.drain().map(|slot| slot.slot()) {
-            marks.hold(&marks.of(slot.bag())[slot.index()]);
+            let mark = &marks.of(slot.bag())[slot.index()];
+            marks.admit(mark, slot.span());
         }
     }
 
-    fn hold_large(&self, record: &'static Large) {
+    fn hold_large(&self, record: &'static Large, extent: Span) {
         let size = record.block().size;
         // Its pages are gone, so it costs only its record and its address space.
         self.new_weight.fetch_add(4096 + size / 64, Relaxed);
         self.held_bytes.fetch_add(size, Relaxed);
-        self.marks.lock().hold(&record.mark);
+        self.marks.lock().admit(&record.mark, extent);
     }
 }
 
@@ -180,8 +182,9 @@ impl Sweeper {
     fn begin(&self, heap: &Heap, round: &mut Round) -> Result<Phase, Errno> {
         self.new_weight.store(0, Relaxed);
         if round.phase == Phase::Resting {
-            round.marks = round.marks.next();
-            *self.marks.lock() = round.marks;
+            let mut marks = self.marks.lock();
+            *marks = marks.next();
+            round.marks = *marks;
         }
         round.scan.begin(heap, round.marks)?;
         Ok(Phase::Scanning)

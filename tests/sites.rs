@@ -3,8 +3,6 @@
 mod support;
 
 use std::collections::HashSet;
-use std::fs;
-use std::process::Command;
 
 use support::{SIGABRT, Scenario, command, program, scenario};
 
@@ -120,35 +118,8 @@ fn buckets_never_share_and_are_dealt_anew_in_each_process() {
     assert_eq!((count(&groups(OFF)), count(&groups(EXACT))), (1, 64));
 }
 
-/// Builds `two_types.rs` as a user's package would be built, under one of Cargo's profiles.
-fn rust_program(profile: &str, folder: &str) -> Scenario {
-    let (root, package) = (
-        support::root(),
-        support::scratch().join(format!("two_types-{profile}")),
-    );
-    let manifest = format!(
-        "workspace = {{}}
-        package = {{ name = 'two_types', edition = '2024' }}
-        bin = [{{ name = 'two_types', path = {:?} }}]
-        dependencies.guarder.path = {root:?}",
-        root.join("tests/programs/two_types.rs"),
-    );
-    fs::create_dir_all(&package).unwrap();
-    fs::write(package.join("Cargo.toml"), manifest).unwrap();
-    fs::copy(root.join("Cargo.lock"), package.join("Cargo.lock")).unwrap();
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--offline", "--target-dir=.", "--profile", profile]);
-    cargo.args(support::target().map(|target| format!("--target={target}")));
-    let built = cargo.current_dir(&package).output().unwrap();
-    assert!(
-        built.status.success(),
-        "{}",
-        String::from_utf8_lossy(&built.stderr)
-    );
-    let folder = package
-        .join(support::target().unwrap_or_default())
-        .join(folder);
-    command(folder.join("two_types")).without_preload()
+fn rust_program(profile: &str) -> Scenario {
+    command(support::debuggable("tests/programs/two_types.rs", profile)).without_preload()
 }
 
 fn assert_rust_types_kept_apart(program: &Scenario, rounds: usize) {
@@ -167,12 +138,12 @@ fn assert_rust_types_kept_apart(program: &Scenario, rounds: usize) {
 
 #[test]
 fn two_rust_types_of_one_layout_stay_apart_in_a_release_build() {
-    assert_rust_types_kept_apart(&rust_program("release", "release"), 1_000_000);
+    assert_rust_types_kept_apart(&rust_program("release"), 1_000_000);
 }
 
 #[test]
 fn two_rust_types_of_one_layout_stay_apart_in_a_debug_build() {
-    assert_rust_types_kept_apart(&rust_program("dev", "debug"), 20_000);
+    assert_rust_types_kept_apart(&rust_program("dev"), 20_000);
 }
 
 #[test]

@@ -140,11 +140,7 @@ fn one_pipeline_finds_the_bug_in_inlined_cpp() {
 
 #[test]
 fn one_pipeline_finds_the_bug_in_a_rust_release_build() {
-    let arguments = [
-        "--example=caught_bug",
-        "--config=profile.release.debug='limited'",
-    ];
-    let built = support::cargo(&arguments).join("examples/caught_bug");
+    let built = support::debuggable("examples/caught_bug.rs", "release");
     let case = Case::of("rust", &built);
     let outcome = case.pipeline("-o guard_side=after");
     for (event, code) in [

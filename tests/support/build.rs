@@ -28,21 +28,24 @@ pub fn target() -> Option<String> {
 /// Runs `cargo build --release` with more arguments, and returns the folder of its products.
 pub fn cargo(arguments: &[&str]) -> PathBuf {
     // Cargo holds no lock while tests run, so this shares the work of a plain release build.
-    cargo_in(root(), scratch().parent().unwrap(), arguments)
+    cargo_in(root(), scratch().parent().unwrap(), "release", arguments)
 }
 
-fn cargo_in(package: &Path, folder: &Path, arguments: &[&str]) -> PathBuf {
+fn cargo_in(package: &Path, folder: &Path, profile: &str, arguments: &[&str]) -> PathBuf {
     let mut cargo = Command::new(env::var("CARGO").unwrap_or("cargo".into()));
     let mut folder = folder.to_owned();
     if let Some(toolchain) = env::var_os("GUARDER_TEST_TOOLCHAIN") {
         cargo.env("RUSTC", Path::new(&toolchain).join("bin/rustc"));
         folder.push("cross");
     }
-    cargo.current_dir(package).args(["build", "--release"]);
+    cargo
+        .current_dir(package)
+        .args(["build", "--profile", profile]);
     cargo.args(arguments).arg("--target-dir").arg(&folder);
     cargo.args(target().map(|target| format!("--target={target}")));
     must_succeed(&mut cargo);
-    folder.join(target().unwrap_or_default()).join("release")
+    let products = if profile == "dev" { "debug" } else { profile };
+    folder.join(target().unwrap_or_default()).join(products)
 }
 
 /// The path of an up-to-date `libguarder.so`.
@@ -65,15 +68,34 @@ pub fn checked_library() -> &'static Path {
     static LIBRARY: OnceLock<PathBuf> = OnceLock::new();
     let arguments = ["--package=guarder-ffi", "--features=checked-copies"];
     LIBRARY.get_or_init(|| {
-        cargo_in(root(), &scratch().join("checked"), &arguments).join("libguarder.so")
+        cargo_in(root(), &scratch().join("checked"), "release", &arguments).join("libguarder.so")
     })
 }
 
-/// Builds a Rust file of `tests/programs/` as a crate outside the workspace that depends on
-/// guarder. `kind` is `bin` or `cdylib`. Returns the path of the product.
+/// Builds a Rust file of `tests/programs/` as it would be shipped: optimised whole, and stripped.
+/// `kind` is `bin` or `cdylib`. Returns the path of the product.
 pub fn dependent(name: &str, kind: &str, features: &[&str]) -> PathBuf {
+    let source = root().join(format!("tests/programs/{name}.rs"));
+    let release = "{ lto = true, strip = true }";
+    user_package(&source, kind, features, release, "release")
+}
+
+/// Builds a Rust program under Cargo's `release` or `dev` profile, with line numbers in either.
+pub fn debuggable(source: &str, profile: &str) -> PathBuf {
+    let release = "{ debug = 'limited' }";
+    user_package(&root().join(source), "bin", &[], release, profile)
+}
+
+/// Builds a crate outside the workspace that depends on guarder, with `release` as that profile.
+fn user_package(
+    source: &Path,
+    kind: &str,
+    features: &[&str],
+    release: &str,
+    profile: &str,
+) -> PathBuf {
+    let name = source.file_stem().unwrap().to_str().unwrap();
     let (root, folder) = (root(), scratch().join(name));
-    let source = root.join(format!("tests/programs/{name}.rs"));
     let (section, product) = match kind {
         "bin" => (format!("[[bin]]\nname = {name:?}"), name.to_owned()),
         _ => (
@@ -84,7 +106,7 @@ pub fn dependent(name: &str, kind: &str, features: &[&str]) -> PathBuf {
     let manifest = format!(
         "package = {{ name = {name:?}, edition = '2024' }}
         dependencies.guarder = {{ path = {root:?}, features = {features:?} }}
-        profile.release = {{ lto = true, strip = true }}
+        profile.release = {release}
         workspace = {{}}
         {section}
         path = {source:?}"
@@ -94,7 +116,8 @@ pub fn dependent(name: &str, kind: &str, features: &[&str]) -> PathBuf {
     lock.lock().unwrap();
     fs::write(folder.join("Cargo.toml"), manifest).unwrap();
     fs::copy(root.join("Cargo.lock"), folder.join("Cargo.lock")).unwrap();
-    cargo_in(&folder, &scratch().join("dependents"), &["--offline"]).join(product)
+    let products = scratch().join("dependents");
+    cargo_in(&folder, &products, profile, &["--offline"]).join(product)
 }
 
 /// A C or C++ file of `tests/programs/`.

@@ -20,7 +20,8 @@ pub mod fleet;
 mod run;
 
 pub use build::{
-    Program, archive, cargo, checked_library, dependent, library, program, root, scratch, target,
+    Program, archive, cargo, checked_library, debuggable, dependent, library, program, root,
+    scratch, target,
 };
 pub use libc::{SIGABRT, SIGSEGV};
 pub use run::{Outcome, Scenario, command, emulated};

@@ -113,6 +113,11 @@ def patrol(choices: Choices) -> str:
     return f"{table(header, rows)}\n\nCalls until the report: the median / the most in {runs} runs."
 
 
+def share_and_period(share: float, repeated: float) -> str:
+    # A handful of marks, such as the slots that are not handed out yet, says nothing about a period.
+    return f"{share:.1%} ({repeated:.0%})" if share >= 0.001 else "0.0%"
+
+
 def gaps(choices: Choices) -> str:
     """shares of guard pages and of unused slots, and whether they have a period"""
     layout, rows = build.probe("layout.c"), []
@@ -126,7 +131,7 @@ def gaps(choices: Choices) -> str:
     for allocator in entrants(choices, usual):
         progress(f"gaps: {allocator.name}")
         readings = (allocator.numbers(layout, *words) for words in columns.values())
-        rows.append([allocator.name, *("{:.1%} ({:.0%})".format(*shares) if shares else FAILED for shares in readings)])
+        rows.append([allocator.name, *(share_and_period(*shares) if shares else FAILED for shares in readings)])
     caption = "In brackets, the share at the best of 128 distances from a known one. A period would make it 100%."
     return f"{table(['', *columns], rows)}\n\n{caption}"
 

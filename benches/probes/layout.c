@@ -55,13 +55,13 @@ static void guards(void) {
 
 // Usage: layout unused BLOCKS     Describes the slots that were passed over between that many small blocks.
 static void unused(void) {
-    enum { SIZE = 24 };  // too small for an offset in its slot
+    enum { SIZE = 24 };  // any offset is under half a slot, so a step can be rounded to whole slots
     static struct strip strip;
     intptr_t count = number_argument(0), *blocks = sorted_blocks(count, SIZE), page = getpagesize();
     intptr_t slot = commonest_step(blocks, count - 1).value;
     for (intptr_t *block = blocks; block + 1 < blocks + count; block++)
         if (block[0] / page == block[1] / page)  // a guard or another bag could lie between two pages
-            for (intptr_t at = block[0] + slot; at <= block[1]; at += slot) push(&strip, at < block[1]);
+            for (intptr_t left = (block[1] - block[0] + slot / 2) / slot; left; left--) push(&strip, left > 1);
     describe(&strip);
 }
 

@@ -53,7 +53,7 @@ class Failure(Exception):
 @dataclass(frozen=True)
 class Setup:
     server: list[str]
-    listening: Path  # the server creates it once it has its socket
+    listening: Path  # the server's socket, or a file that it creates once it listens
     client: list[str]
     requests: Callable[[str], int]  # from what the client prints
     preparation: list[str] | None = None  # a client that runs first, and is not timed
@@ -149,6 +149,12 @@ SERVERS: dict[str, Server] = {
 }
 
 
+def is_ready(sign: Path) -> bool:
+    """A socket's file appears a moment before anything listens on it."""
+    with socket.socket(socket.AF_UNIX) as client:
+        return sign.is_file() or client.connect_ex(str(sign)) == 0
+
+
 @contextlib.contextmanager
 def serving(setup: Setup, log: Path) -> Iterator[int]:
     """Runs a server for the length of the block, and gives its process id."""
@@ -158,7 +164,7 @@ def serving(setup: Setup, log: Path) -> Iterator[int]:
     ):
         try:
             deadline = time.monotonic() + 60
-            while not setup.listening.exists():
+            while not is_ready(setup.listening):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise Failure("it did not start")
                 time.sleep(0.01)

@@ -125,7 +125,7 @@ def memcached(allocator: Allocator, folder: Path, requests: int = 32_000) -> Set
     )
 
 
-def mariadb(allocator: Allocator, folder: Path, transactions: int = 400) -> Setup:
+def mariadb(allocator: Allocator, folder: Path, transactions: int = 2_500) -> Setup:
     path, pid = folder / "mariadb.sock", folder / "mariadb.pid"
     (folder / "data/sbtest").mkdir(parents=True)  # an empty database
     server = ["/usr/sbin/mariadbd", "--no-defaults", "--skip-networking", "--skip-grant-tables"]

@@ -33,6 +33,15 @@ borne! {
     blocks_are_freed_while_the_kernel_grants_nothing,
 }
 
+/// The deepest call is one in which a generator happens to run out, so one run may not meet it.
+#[test]
+fn a_coroutine_needs_little_stack_whatever_is_drawn() {
+    let program = program("habits.c").flags(&["-Wl,-z,now"]);
+    for _ in 0..60 {
+        program.case("a_coroutine_needs_little_stack").succeeds();
+    }
+}
+
 #[test]
 fn a_partly_locked_sample_is_freed() {
     let case = program("habits.c").case("a_partly_locked_block_is_freed");

@@ -119,6 +119,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// The record of a new bag, which has no address yet.
+    #[inline(never)]
     pub(super) fn new_bag(&mut self, key: PoolKey) -> Option<&'static Bag> {
         let (heap, pool) = (self.heap, self.stock(key)?.id?);
         let bags = heap.bags_of(self.number);

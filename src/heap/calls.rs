@@ -149,20 +149,24 @@ impl Heap {
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
         // SAFETY: the caller's promise.
-        let live = unsafe { self.take_slot(&mut cache.local, slot, address, claim) }?;
+        let taken = &mut unsafe { self.take_slot(&mut cache.local, slot, address, claim) };
+        let live = taken.as_ref()?;
         if live.fits(request.size) {
-            return apart(|| live.resize(request.size, &self.seams).ok());
+            return apart(|| taken.take()?.resize(request.size, &self.seams).ok());
         }
         let request = request.within(slot.bag().key.partition);
-        let Some(moved) = self.allocate(cache, request, purpose.after(live.block(), request))
-        else {
-            live.restore();
-            return None;
-        };
-        // SAFETY: the new block is another, of that size.
-        apart(|| unsafe { live.copy_to(moved, request.size) });
-        self.free_slot(cache, live);
-        Some(moved)
+        let moved = self.allocate(cache, request, purpose.after(live.block(), request));
+        apart(|| {
+            let live = taken.take()?;
+            let Some(moved) = moved else {
+                live.restore();
+                return None;
+            };
+            // SAFETY: the new block is another, of that size.
+            unsafe { live.copy_to(moved, request.size) };
+            self.free_slot(cache, live);
+            Some(moved)
+        })
     }
 
     /// Makes `cell` `Busy` and returns what it was, if it stands for a block in use at `address`

@@ -93,7 +93,8 @@ pub(crate) fn prefetch(address: usize) {
 }
 
 /// Runs `work` in a frame of its own. A call must fit a coroutine's stack, and an inlined step would
-/// take its room during every other step too.
+/// take its room during every other step too. A big value is best lent to `work` in an `Option`, since
+/// moving it would leave a copy in the caller's frame.
 #[inline(never)]
 pub(crate) fn apart<T>(work: impl FnOnce() -> T) -> T {
     work()

@@ -39,7 +39,7 @@ static void call_in_every_way(void) {
         seed = seed * 1103515245 + 12345;
         char **block = &held[seed >> 26];
         size_t size = 1 + (seed >> 4) % (i % 256 ? i % 16 ? 600 : 70000 : 2 * MIB);
-        if (i % 5 == 0) *block = realloc(*block, size);
+        if (i % 3 == 0) *block = realloc(*block, size);
         else free(*block), *block = i % 5 == 1 ? calloc(1, size) : i % 5 == 2 ? memalign(64 << i % 8, size) : malloc(size);
     }
 }

@@ -11,6 +11,7 @@ use crate::heap::cache::Local;
 use crate::heap::slot::{State, Word};
 use crate::heap::space::{Directory, Entry, Ring, Stack};
 use crate::heap::{Heap, Owner};
+use crate::sys::apart;
 
 /// How many later frees an ordinary extent waits for, and a snug one.
 const WAITS: [usize; 2] = [256, 8192];
@@ -164,10 +165,10 @@ impl Heap {
     fn hold_verified(&self, local: &mut Local, record: &'static Large) -> Option<Held> {
         let mut held = self.hold_idle(record)?;
         // SAFETY: the extent is held, and closed.
-        let Some(fault) = (unsafe { held.extent.examine_closed(record.block()) }) else {
+        let examine = || unsafe { held.extent.examine_closed(record.block()) };
+        if apart(|| examine().map(|fault| self.record(local, fault))).is_none() {
             return Some(held);
-        };
-        self.record(local, fault);
+        }
         held.word = held.word.with(State::Retired);
         held.restore(&self.seams);
         None
@@ -242,6 +243,7 @@ impl Heap {
 
     /// Unmaps the pages that wait for another block, and the carved extents that have none.
     /// False if there were no such pages.
+    #[inline(never)]
     pub(in crate::heap) fn give_up_idle_extents(&self, local: &mut Local) -> bool {
         let had_pages = self.drop_recycled_pages();
         while self

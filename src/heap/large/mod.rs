@@ -30,6 +30,7 @@ use super::slot::{Checks, Depth, State, Word, bytes};
 use super::space::Table;
 use super::{Block, Claim, Fault, Heap, Owner, Request};
 use crate::settings::Wipe;
+use crate::sys::apart;
 use crate::sys::pages::{self, Access, Span, round_down};
 
 pub(super) struct LargeBlocks {
@@ -121,14 +122,15 @@ impl Heap {
         } else {
             Access::ReadWrite
         };
-        let mut held = self.open_extent(&mut cache.local, request, purpose, None, access);
+        let opened = &mut self.open_extent(&mut cache.local, request, purpose, None, access);
         // SAFETY: the run is ours, and so are the extent's open pages.
-        unsafe {
+        apart(|| unsafe {
+            let mut held = opened.take();
             if let Some(run) = run {
                 held = self.fill_from(&mut cache.local, held, run, request);
             }
             Some(self.hand_out_large(&mut cache.local, held?, request))
-        }
+        })
     }
 
     /// # Safety
@@ -249,6 +251,7 @@ impl Heap {
     }
 
     /// The caller is the inspector.
+    #[inline(never)]
     pub(super) fn inspect_large(&self, record: &Large, depth: Depth) -> Option<Fault> {
         let word = record.word.load();
         let is_live = matches!(word.state(), State::Live(_));

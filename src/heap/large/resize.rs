@@ -8,6 +8,7 @@ use crate::heap::cache::{Cache, Local};
 use crate::heap::class::{CANARY_LEN, MAX_SMALL};
 use crate::heap::slot::{State, bytes};
 use crate::heap::{Block, Claim, Heap, Request};
+use crate::sys::apart;
 use crate::sys::pages::{self, Access, Span};
 
 impl Heap {
@@ -23,36 +24,42 @@ impl Heap {
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
         let local = &mut cache.local;
-        let mut held = self.take_large(local, record, address, claim)?;
+        let taken = &mut self.take_large(local, record, address, claim);
+        let held = taken.as_mut()?;
         let (old, request) = (record.block(), request.within(held.extent.partition));
         let purpose = purpose.after(old, request);
         let stays_large = purpose == Purpose::Roomy || request.size > MAX_SMALL / 2;
         // SAFETY: the block is held. A new one is another, of the size asked for.
         unsafe {
             if stays_large && !held.extent.is_snug && held.word.state() != State::Damaged {
-                if self.resize_in_place(&mut held, request.size).is_some() {
+                if self.resize_in_place(held, request.size).is_some() {
                     self.shared.large.count(local, -1, -(old.size as isize));
-                    return Some(self.hand_out_large(local, held, request));
-                } else if let Some(block) = self.move_pages(local, &mut held, request) {
-                    self.end_large(local, held);
+                    return apart(|| Some(self.hand_out_large(local, taken.take()?, request)));
+                } else if let Some(block) = self.move_pages(local, held, request) {
+                    apart(|| taken.take().map(|held| self.end_large(local, held)));
                     return Some(block);
                 }
             }
-            let Some(moved) = self.allocate(cache, request, purpose) else {
-                held.restore(&self.seams);
-                return None;
-            };
-            let (start, len) = (old.start, old.size.min(request.size));
-            if held.extent.open.len > MAX_SMALL / 4 {
-                let _ = pages::restore(held.extent.open);
-            }
-            bytes::copy_used_pages(Span { start, len }, moved.addr().get());
-            self.end_large(&mut cache.local, held);
-            Some(moved)
+            let moved = self.allocate(cache, request, purpose);
+            apart(|| {
+                let held = taken.take()?;
+                let Some(moved) = moved else {
+                    held.restore(&self.seams);
+                    return None;
+                };
+                let (start, len) = (old.start, old.size.min(request.size));
+                if held.extent.open.len > MAX_SMALL / 4 {
+                    let _ = pages::restore(held.extent.open);
+                }
+                bytes::copy_used_pages(Span { start, len }, moved.addr().get());
+                self.end_large(&mut cache.local, held);
+                Some(moved)
+            })
         }
     }
 
     /// Leaves the open pages zero outside the block. On `None`, nothing has changed.
+    #[inline(never)]
     unsafe fn resize_in_place(&self, held: &mut Held, size: usize) -> Option<()> {
         let old = held.record.block();
         let new = Block { size, ..old };

@@ -72,7 +72,11 @@ impl Heap {
         if !pages::would_grant(request.size.saturating_sub(self.mapped_bytes())) {
             return None;
         }
-        let with_more_space = self.reclaim(cache).then(|| retry(cache, Supply::Full));
+        let with_more_space = self.reclaim(cache).then(|| {
+            // First, or the bags would take all the space and leave none for their records.
+            self.arena.top_up();
+            retry(cache, Supply::Full)
+        });
         (with_more_space.flatten()).or_else(|| has_slot.then(|| retry(cache, Supply::Whatever))?)
     }
 

@@ -212,9 +212,12 @@ impl Heap {
         {
             return None;
         }
-        ledger.stock(bag.key)?.unmapped.make_room(self.arena)?;
         ledger.dismiss(bag)?;
-        ledger.stock(bag.key)?.unmapped.room()?.put(bag);
+        // Giving memory back must not need memory. A bag that cannot be listed is forgotten.
+        let stock = ledger.stock(bag.key);
+        if let Some(room) = stock.and_then(|stock| stock.unmapped.make_room(self.arena)) {
+            room.put(bag);
+        }
         bag.unsettle();
         self.guards
             .count_mappings(-2 * bag.protected_guards.swap(0, Relaxed) as isize);

@@ -111,6 +111,14 @@ impl Arena {
     }
 
     /// Asks for huge pages in later chunks, once they are long enough for that to waste little.
+    /// Makes room for the records of a few bags, if it can.
+    pub fn top_up(&self) {
+        let mut chunks = self.0.lock();
+        if chunks.unused.len < GRANULE {
+            chunks.grow(2 * GRANULE);
+        }
+    }
+
     pub fn prefer_huge_pages(&self) {
         self.0.lock().huge_pages = true;
     }
@@ -183,7 +191,11 @@ impl Chunks {
         let bytes = round_up(bytes, align);
         if self.unused.len < bytes + align {
             let least = round_up(bytes + align + CACHE_LINE, GRANULE);
-            let usual = round_up(self.mapped / 4, GRANULE).clamp(FIRST_CHUNK, LARGEST_CHUNK);
+            // In proportion, since a chunk is never given back, and under a limit the blocks need the room.
+            let usual = match self.mapped {
+                0 => FIRST_CHUNK,
+                mapped => round_up(mapped / 8, GRANULE).min(LARGEST_CHUNK),
+            };
             self.grow(usual.max(least)).or_else(|| self.grow(least))?;
         }
         if bytes >= GRANULE {

@@ -110,7 +110,6 @@ impl Arena {
         }
     }
 
-    /// Asks for huge pages in later chunks, once they are long enough for that to waste little.
     /// Makes room for the records of a few bags, if it can.
     pub fn top_up(&self) {
         let mut chunks = self.0.lock();
@@ -119,6 +118,7 @@ impl Arena {
         }
     }
 
+    /// Asks for huge pages in later chunks, once they are long enough for that to waste little.
     pub fn prefer_huge_pages(&self) {
         self.0.lock().huge_pages = true;
     }

@@ -54,13 +54,12 @@ cfg_if! {
 
         mod heap; // the core: allocate, free, resize
 
+        mod findings; // faults, backtraces and statistics, as plain values
+
         mod settings; // every setting, the presets and their parser
 
         mod sys; // the kernel, libc and assembly
 
-        pub use diagnose::{
-            Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
-        };
         pub use process::Guarder;
         #[doc(hidden)]
         pub use process::raw;
@@ -73,13 +72,19 @@ cfg_if! {
 
         mod fallback; // the same interface, on the system's allocator
 
+        #[allow(dead_code, unused_imports, reason = "no heap makes findings here")]
+        mod findings;
+
         #[allow(dead_code, unused_imports, reason = "no heap reads the settings here")]
         mod settings;
 
-        pub use fallback::*;
+        pub use fallback::Guarder;
     }
 }
 
+pub use findings::{
+    Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
+};
 pub use settings::{GuardSide, LogFormat, Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.

@@ -50,7 +50,9 @@ impl Entry<'_> {
         match self {
             Self::Headline(_) => Ok(()),
             Self::Report(report) | Self::Details(report) => {
-                json::write_line(out, report.time, |out| json::write_report(out, report))
+                json::write_line(out, Time(report.time), |out| {
+                    json::write_report(out, report)
+                })
             }
             Self::Withheld(count) => json::write_line(out, Time::now(), |out| {
                 write!(out, r#""not_shown":{count}"#)

@@ -5,45 +5,14 @@ use core::fmt;
 use super::escape::{Lossy, Printable, ShellWord};
 use super::frame::Program;
 use super::signature::Signature;
-use super::{Fault, FaultKind, Time, Trace};
+use super::{FaultKind, Report, Time};
 use crate::sys::task;
-
-/// A fault, and the code that was involved. Displays as guarder prints it.
-///
-/// It holds addresses and offsets, and never the contents of memory.
-///
-/// ```
-/// use guarder::{FaultKind, Guarder, Report};
-///
-/// #[global_allocator]
-/// static ALLOCATOR: Guarder = Guarder::new();
-///
-/// fn on_fault(report: &Report) {
-///     if let (FaultKind::DoubleFree, Some(first)) = (report.fault.kind, &report.freed) {
-///         eprintln!("first freed by thread {}:\n{first}", first.thread());
-///     }
-/// }
-/// ALLOCATOR.set_fault_hook(Some(on_fault));
-/// ```
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Report {
-    /// What was found.
-    pub fault: Fault,
-    /// Where it was found.
-    pub detected: Trace,
-    /// Where the block was allocated, if it was [sampled](crate::Options::sample).
-    pub allocated: Option<Trace>,
-    /// Where a sampled block was freed, if that was before the fault.
-    pub freed: Option<Trace>,
-    pub(crate) time: Time,
-}
 
 impl Report {
     /// All but the first line. Unlike that line, this needs system calls and reads files.
     pub(super) fn write_details(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         self.fault.write_bytes_concerned(out)?;
-        let (time, program, signature) = (self.time, Printable(Program), Signature::of(self));
+        let (time, program, signature) = (Time(self.time), Printable(Program), Signature::of(self));
         writeln!(out, "  signature {signature}, at {time} in {program}")?;
         let (process, thread) = (task::process(), self.detected.thread());
         write!(out, "  detected in process {process}, thread {thread}")?;

@@ -7,7 +7,7 @@ use crate::sys::logging;
 
 /// Displays in UTC, as `2025-03-01T14:05:09.042Z`.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Time(Duration);
+pub(crate) struct Time(pub Duration);
 
 impl Time {
     pub fn now() -> Self {

@@ -14,6 +14,7 @@
 #[cfg(any(test, fuzzing))]
 mod audit;
 mod bags;
+mod block;
 mod books;
 mod cache;
 mod calls;
@@ -21,7 +22,6 @@ pub(crate) mod class;
 pub(crate) mod crypto;
 mod exchange;
 mod fast;
-mod fault;
 mod fork;
 mod inspect;
 mod large;
@@ -46,7 +46,6 @@ use crossbeam_utils::CachePadded;
 
 pub(crate) use self::books::{BOOKS, Ledger};
 pub(crate) use self::cache::{Cache, Faults};
-pub use self::fault::{Access, Block, Fault, FaultKind};
 pub(crate) use self::large::{Large, Purpose};
 pub(crate) use self::lookup::Owner;
 pub use self::lookup::Totals;
@@ -56,6 +55,7 @@ use self::{books::Volume, cache::Caches, inspect::Patrol, large::LargeBlocks, sh
 use self::{class::Classes, class::SizeClass, seams::Sealed, slot::Checks};
 use self::{crypto::MacKey, crypto::Random, space::AddressMap, space::Arena};
 use self::{space::Guards, space::Regions};
+pub use crate::findings::{Access, Block, Fault, FaultKind};
 use crate::settings::Options;
 use crate::sys::{Lock, pages};
 

@@ -50,7 +50,7 @@ pub(super) fn report(runtime: &Runtime, fault: &Fault, trace: &dyn Fn() -> Trace
         detected: trace(),
         allocated: history.and_then(|history| history.allocated.get()),
         freed: history.and_then(|history| history.freed.get().filter(|_| was_freed)),
-        time: Time::now(),
+        time: Time::now().0,
     };
     if is_fatal || journal.admits(&report, task::seconds()) {
         own_up_to_withheld(runtime);

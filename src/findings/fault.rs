@@ -3,8 +3,6 @@
 use core::fmt;
 use core::ops::Range;
 
-use crate::sys::pages::Span;
-
 /// What the program did. Displays as in a report.
 ///
 /// ```
@@ -56,22 +54,6 @@ pub struct Block {
     pub start: usize,
     /// The requested size.
     pub size: usize,
-}
-
-impl Block {
-    #[inline(always)]
-    pub(crate) const fn end(self) -> usize {
-        self.start + self.size
-    }
-
-    #[inline(always)]
-    pub(crate) const fn span(self) -> Span {
-        Span::between(self.start, self.end())
-    }
-
-    pub(crate) const fn pages(self, page: usize) -> Span {
-        self.span().outer_pages(page)
-    }
 }
 
 /// One detected misuse of the heap. Displays as the first line of a [`Report`](crate::Report).

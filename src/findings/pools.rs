@@ -2,8 +2,6 @@
 
 use core::fmt;
 
-use super::frame::Namer;
-
 /// Whose addresses a pool has.
 ///
 /// ```
@@ -48,8 +46,6 @@ pub struct PoolStats {
 }
 
 impl PoolStats {
-    pub(super) const HEADING: &str = "  slot_size  live_blocks  live_bytes  resident_bytes  pool";
-
     pub(super) fn write_json(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         let (kind, number) = self.partition.parts();
         write!(
@@ -58,22 +54,10 @@ impl PoolStats {
             self.slot_size, self.live_blocks, self.live_bytes, self.resident_bytes
         )
     }
-
-    pub(super) fn write_row(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            out,
-            "{:>11}{:>13}{:>12}{:>16}  ",
-            self.slot_size, self.live_blocks, self.live_bytes, self.resident_bytes
-        )?;
-        match (self.partition, self.partition.parts()) {
-            (Partition::Site(address), _) => Namer::default().write_frame(out, address),
-            (_, (kind, number)) => writeln!(out, "{kind} {number}"),
-        }
-    }
 }
 
 impl Partition {
-    fn parts(self) -> (&'static str, usize) {
+    pub(crate) fn parts(self) -> (&'static str, usize) {
         match self {
             Self::Named(name) => ("partition", name.into()),
             Self::Bucket(bucket) => ("bucket", bucket as usize),

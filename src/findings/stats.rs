@@ -170,6 +170,17 @@ impl Stats {
         out.write_str("]}")
     }
 
+    /// The table, up to its list of pools.
+    pub(crate) fn write_figures(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.each_figure(&mut |name, value| writeln!(out, "  {name:<16}{value:>14}"))?;
+        ClassStats::default().each_figure(&mut |name, _| write!(out, "  {name}"))?;
+        for class in self.classes() {
+            writeln!(out)?;
+            class.each_figure(&mut |name, value| write!(out, "  {value:>0$}", name.len()))?;
+        }
+        writeln!(out)
+    }
+
     fn each_figure(&self, each: Visitor) -> fmt::Result {
         visit!(each, self: live_blocks, live_bytes, large_blocks, large_bytes, resident_bytes,
             released_bytes, mapped_bytes, guards_placed, guards_skipped, entropy_bits, faults,
@@ -181,22 +192,5 @@ impl ClassStats {
     fn each_figure(&self, each: Visitor) -> fmt::Result {
         visit!(each, self: slot_size, live_blocks, live_bytes, resident_bytes, released_bytes,
             slot_bits, address_bits)
-    }
-}
-
-impl fmt::Display for Stats {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.each_figure(&mut |name, value| writeln!(out, "  {name:<16}{value:>14}"))?;
-        ClassStats::default().each_figure(&mut |name, _| write!(out, "  {name}"))?;
-        for class in self.classes() {
-            writeln!(out)?;
-            class.each_figure(&mut |name, value| write!(out, "  {value:>0$}", name.len()))?;
-        }
-        writeln!(out)?;
-        if self.pools > 0 {
-            writeln!(out, "{}", PoolStats::HEADING)?;
-        }
-        self.largest_pools()
-            .try_for_each(|pool| pool.write_row(out))
     }
 }

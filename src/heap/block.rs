@@ -1,0 +1,20 @@
+//! Where a block lies.
+
+use super::Block;
+use crate::sys::pages::Span;
+
+impl Block {
+    #[inline(always)]
+    pub(crate) const fn end(self) -> usize {
+        self.start + self.size
+    }
+
+    #[inline(always)]
+    pub(crate) const fn span(self) -> Span {
+        Span::between(self.start, self.end())
+    }
+
+    pub(crate) const fn pages(self, page: usize) -> Span {
+        self.span().outer_pages(page)
+    }
+}

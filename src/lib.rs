@@ -91,6 +91,7 @@ pub use settings::{GuardSide, LogFormat, Metadata, OnError, Options, Quarantine,
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/install.md")]
+#[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/options.md")]
 #[doc = include_str!("../docs/reports.md")]
 struct Manual;

@@ -6,7 +6,7 @@
 
 use core::fmt::{self, Write};
 use core::sync::atomic::Ordering::{Relaxed, Release};
-use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::FaultKind;
 use crate::settings::{Allocator, Origin, Settings};
@@ -62,6 +62,8 @@ static RECORD: Record = Record {
     options: Text::new(),
 };
 
+static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
+
 /// Called once, when the options are settled.
 pub(crate) fn publish(settings: &Settings, is_malloc: bool) {
     _ = RECORD.release.writer().write_str(env!("CARGO_PKG_VERSION"));
@@ -82,6 +84,15 @@ pub(crate) fn publish(settings: &Settings, is_malloc: bool) {
 #[inline]
 pub(crate) fn note_live_bytes(bytes: usize) {
     RECORD.live_bytes.store(bytes as u64, Relaxed);
+    if bytes > peak_bytes() {
+        PEAK_BYTES.fetch_max(bytes, Relaxed);
+    }
+}
+
+/// The most that was ever noted as live.
+#[inline]
+pub(crate) fn peak_bytes() -> usize {
+    PEAK_BYTES.load(Relaxed)
 }
 
 pub(crate) fn note_fault(kind: FaultKind) {

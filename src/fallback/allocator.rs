@@ -48,6 +48,16 @@ impl Guarder {
         Stats::default()
     }
 
+    /// Zero on this target.
+    pub fn live_bytes(&self) -> usize {
+        0
+    }
+
+    /// Zero on this target.
+    pub fn peak_bytes(&self) -> usize {
+        0
+    }
+
     /// `None` on this target, where no pointer is guarder's.
     pub fn object_size<T: ?Sized>(&self, _pointer: *const T) -> Option<usize> {
         None

@@ -6,6 +6,7 @@ use core::ptr::{self, NonNull};
 use super::partition::Scope;
 use super::raw::{self, Caller, Claim, Request, fast};
 use super::start;
+use crate::diagnose::status;
 use crate::diagnose::{Report, Stats};
 use crate::heap::class::ALIGN;
 use crate::settings::Options;
@@ -115,6 +116,34 @@ impl Guarder {
     /// ```
     pub fn stats(&self) -> Stats {
         raw::stats_with_pages()
+    }
+
+    /// The bytes in use, in a few nanoseconds and with no lock: cheap enough for every request.
+    ///
+    /// A small block counts as its whole slot, and so do the few slots that each thread keeps at
+    /// hand. [`stats`](Self::stats) has the exact figure.
+    ///
+    /// ```
+    /// #[global_allocator]
+    /// static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
+    ///
+    /// let block = std::hint::black_box(vec![0_u8; 10 << 20]);
+    /// assert!((10 << 20..11 << 20).contains(&ALLOCATOR.live_bytes()));
+    /// drop(block);
+    /// assert!(ALLOCATOR.live_bytes() < 1 << 20);
+    /// assert!((10 << 20..11 << 20).contains(&ALLOCATOR.peak_bytes()));
+    /// ```
+    pub fn live_bytes(&self) -> usize {
+        start::started().map_or(0, |runtime| {
+            let _unlocked = runtime.unlock();
+            runtime.heap.bytes_in_use()
+        })
+    }
+
+    /// The most that [`live_bytes`](Self::live_bytes) has ever been, whether or not anyone asked.
+    /// It is as cheap.
+    pub fn peak_bytes(&self) -> usize {
+        status::peak_bytes().max(self.live_bytes())
     }
 
     /// The bytes from `pointer` to the end of its block's requested size: zero if it points into

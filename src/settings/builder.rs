@@ -7,10 +7,6 @@ use super::{
 
 impl Options {
     /// Bits of randomness in a block's address, 0 to 16.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().entropy(12);
-    /// ```
     pub const fn entropy(mut self, bits: u8) -> Self {
         assert!(bits <= MAX_ENTROPY, "entropy must be 0 to 16");
         self.entropy = bits;
@@ -19,20 +15,12 @@ impl Options {
 
     /// Memory for a thread's candidate slots in each size class; `usize::MAX` is unlimited.
     /// It is exceeded where `entropy` needs more.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().pool_bytes(256 << 10);
-    /// ```
     pub const fn pool_bytes(mut self, bytes: usize) -> Self {
         self.pool_bytes = bytes;
         self
     }
 
     /// How long a freed slot waits before it can be drawn again.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().quarantine(guarder::Quarantine::Off);
-    /// ```
     pub const fn quarantine(mut self, wait: Quarantine) -> Self {
         assert!(wait.is_valid(), "quarantine must be 2 to 65536 frees");
         self.quarantine = wait;
@@ -40,50 +28,30 @@ impl Options {
     }
 
     /// The share of pages that are guards, at most a half.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().guard_ratio(1, 5);
-    /// ```
     pub const fn guard_ratio(mut self, numerator: u32, denominator: u32) -> Self {
         self.guard_ratio = Ratio::new(numerator, denominator);
         self
     }
 
     /// The share of slots that are never used, at most a half.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().overprovision(1, 4);
-    /// ```
     pub const fn overprovision(mut self, numerator: u32, denominator: u32) -> Self {
         self.overprovision = Ratio::new(numerator, denominator);
         self
     }
 
     /// The share of a slot kept for a random offset, at most a half.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().offset_reserve(1, 4);
-    /// ```
     pub const fn offset_reserve(mut self, numerator: u32, denominator: u32) -> Self {
         self.offset_reserve = Ratio::new(numerator, denominator);
         self
     }
 
     /// Whether a canary follows each block.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().canary(false);
-    /// ```
     pub const fn canary(mut self, on: bool) -> Self {
         self.canary = on;
         self
     }
 
     /// Whether freed blocks are erased, and verified whole on reuse.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().wipe(false);
-    /// ```
     pub const fn wipe(mut self, on: bool) -> Self {
         self.wipe = Wipe::from_switch(on);
         self
@@ -91,30 +59,25 @@ impl Options {
 
     /// Fills freed slots with a secret pattern that is never zero and never a valid pointer. A
     /// write of zeroes to a freed block then shows, and a pointer read from one faults.
-    ///
-    /// ```
-    /// const OPTIONS: guarder::Options = guarder::Options::new().poison(true);
-    /// ```
     pub const fn poison(mut self, on: bool) -> Self {
         self.poison = on;
         self
     }
 
+    /// Whether `memcpy`, `memmove` and `memset` are checked against the sizes of blocks. Only
+    /// `libguarder.so` replaces those functions, so a program on the crate alone is not affected.
+    pub const fn check_copies(mut self, on: bool) -> Self {
+        self.check_copies = on;
+        self
+    }
+
     /// Reuses no block while a scan of the program's memory finds a pointer into it.
-    ///
-    /// ```
-    /// const OPTIONS: guarder::Options = guarder::Options::new().sweep(true);
-    /// ```
     pub const fn sweep(mut self, on: bool) -> Self {
         self.sweep = on;
         self
     }
 
     /// Scans when the bytes freed reach this share of those last scanned: above 0, up to 1/2.
-    ///
-    /// ```
-    /// const OPTIONS: guarder::Options = guarder::Options::new().sweep(true).sweep_share(1, 8);
-    /// ```
     pub const fn sweep_share(mut self, numerator: u32, denominator: u32) -> Self {
         assert!(numerator > 0, "sweep_share must be above 0");
         self.sweep_share = Ratio::new(numerator, denominator);
@@ -122,12 +85,6 @@ impl Options {
     }
 
     /// Chooses which end of a [sampled](Self::sample) block lies against its guard page.
-    ///
-    /// ```
-    /// use guarder::{GuardSide, Options};
-    ///
-    /// const OPTIONS: Options = Options::debug().guard_side(GuardSide::Before);
-    /// ```
     pub const fn guard_side(mut self, side: GuardSide) -> Self {
         self.guard_side = side;
         self
@@ -135,10 +92,6 @@ impl Options {
 
     /// Aligns a sampled block whose end is guarded to only 1, 2, 4, 8 or 16 `bytes`, or to its
     /// layout's alignment if that is more. The less it is, the closer the end lies to the guard.
-    ///
-    /// ```
-    /// const OPTIONS: guarder::Options = guarder::Options::debug().guard_align(1);
-    /// ```
     pub const fn guard_align(mut self, bytes: u8) -> Self {
         assert!(
             matches!(bytes, 1 | 2 | 4 | 8 | 16),
@@ -149,40 +102,24 @@ impl Options {
     }
 
     /// Checks the slots beside a block at one call in so many; 0 is never.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().neighbour_interval(1);
-    /// ```
     pub const fn neighbour_interval(mut self, calls: u32) -> Self {
         self.neighbour_interval = calls;
         self
     }
 
     /// Checks a little more of the whole heap at one call in so many; 0 is never.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().patrol_interval(256);
-    /// ```
     pub const fn patrol_interval(mut self, calls: u32) -> Self {
         self.patrol_interval = calls;
         self
     }
 
     /// Whether C++ `delete` must name the exact size, and match the call that allocated.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().strict_delete(true);
-    /// ```
     pub const fn strict_delete(mut self, on: bool) -> Self {
         self.strict_delete = on;
         self
     }
 
     /// Keeps the addresses of different call sites apart.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().sites(guarder::Sites::Exact);
-    /// ```
     pub const fn sites(mut self, sites: Sites) -> Self {
         assert!(sites.is_valid(), "sites must be 2 to 4096 buckets");
         self.sites = sites;
@@ -190,40 +127,24 @@ impl Options {
     }
 
     /// Puts one block in so many against a guard page and records its history; 0 is none.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().sample(5000);
-    /// ```
     pub const fn sample(mut self, blocks: u32) -> Self {
         self.sample = blocks;
         self
     }
 
     /// What keeps a stray write away from the allocator's records.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().metadata(guarder::Metadata::Pkey);
-    /// ```
     pub const fn metadata(mut self, metadata: Metadata) -> Self {
         self.metadata = metadata;
         self
     }
 
     /// Whether the whole heap is checked when the program exits.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().check_at_exit(true);
-    /// ```
     pub const fn check_at_exit(mut self, on: bool) -> Self {
         self.check_at_exit = on;
         self
     }
 
     /// What follows a report.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().on_error(guarder::OnError::Log);
-    /// ```
     pub const fn on_error(mut self, action: OnError) -> Self {
         self.on_error = action;
         self
@@ -231,60 +152,43 @@ impl Options {
 
     /// Sets `log_path`: reports are appended to this file, whose path has at most 255 bytes.
     /// `"syslog"` names the system log.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().log_to("/var/log/app.heap");
-    /// ```
     pub const fn log_to(mut self, path: &str) -> Self {
         self.log_path = LogPath::new(path.as_bytes()).expect("log_path is too long or holds a NUL");
         self
     }
 
     /// How reports and statistics are written.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().log_format(guarder::LogFormat::Json);
-    /// ```
     pub const fn log_format(mut self, format: LogFormat) -> Self {
         self.log_format = format;
         self
     }
 
     /// Whether statistics are printed when the program exits.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().stats(true);
-    /// ```
     pub const fn stats(mut self, on: bool) -> Self {
         self.stats = on;
         self
     }
 
     /// Whether guards use the kernel's markers where it has them, rather than `mprotect`.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().guard_markers(false);
-    /// ```
     pub const fn guard_markers(mut self, on: bool) -> Self {
         self.guard_markers = on;
         self
     }
 
     /// Whether to ask for transparent huge pages where they pay.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().huge_pages(false);
-    /// ```
     pub const fn huge_pages(mut self, on: bool) -> Self {
         self.huge_pages = on;
         self
     }
 
+    /// Whether the `malloc` family in libc's own symbol table is pointed at guarder. It matters
+    /// only under the `malloc` feature.
+    pub const fn redirect_libc(mut self, on: bool) -> Self {
+        self.redirect_libc = on;
+        self
+    }
+
     /// Makes these settings final: neither `GUARDER_OPTIONS` nor `/etc/guarder.conf` is read.
-    ///
-    /// ```
-    /// let options = guarder::Options::new().ignore_environment();
-    /// ```
     pub const fn ignore_environment(mut self) -> Self {
         self.ignore_environment = true;
         self

@@ -37,13 +37,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("canary=off", base.canary(false)),
         ("wipe=off", base.wipe(false)),
         ("poison=on", base.poison(true)),
-        (
-            "check_copies=off",
-            Options {
-                check_copies: false,
-                ..base
-            }
-        ),
+        ("check_copies=off", base.check_copies(false)),
         ("neighbour_interval=off", base.neighbour_interval(0)),
         ("patrol_interval=4294967295", base.patrol_interval(u32::MAX)),
         ("strict_delete=on", base.strict_delete(true)),
@@ -61,13 +55,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("stats=on", base.stats(true)),
         ("guard_markers=off", base.guard_markers(false)),
         ("huge_pages=off", base.huge_pages(false)),
-        (
-            "redirect_libc=off",
-            Options {
-                redirect_libc: false,
-                ..base
-            }
-        ),
+        ("redirect_libc=off", base.redirect_libc(false)),
         (
             "allocator=system",
             Options {
@@ -263,6 +251,19 @@ fn the_manual_lists_the_table() {
         .iter()
         .map(|entry| [entry.name, entry.range, entry.default, entry.help]);
     assert_eq!(manual_table("Every option"), rows.collect::<Vec<_>>());
+}
+
+/// `text_builder_and_table_agree` checks what each method does.
+#[test]
+fn every_option_has_the_method_that_the_manual_promises() {
+    let builder = include_str!("builder.rs");
+    let has_method = |name: &str| {
+        let method = name.replace("_path", "_to");
+        builder.contains(&format!("pub const fn {method}("))
+    };
+    let names = TABLE.iter().map(|entry| entry.name);
+    let without: Vec<_> = names.filter(|name| !has_method(name)).collect();
+    assert_eq!(without, ["preset", "allocator", "help"]);
 }
 
 #[test]

@@ -22,12 +22,10 @@ cargo_rustc = $(CARGO) rustc --release --locked --target-dir $(OUT)/cargo
 target := $(or $(CARGO_BUILD_TARGET),$(shell $(CARGO) -vV 2>/dev/null | sed -n 's/^host: //p'))
 shared = $(if $(findstring musl,$(target)),RUSTFLAGS="$$RUSTFLAGS -Ctarget-feature=-crt-static")
 built = $(OUT)/cargo/$(CARGO_BUILD_TARGET)/release
-products = $(addprefix $(OUT)/,$(soname) libguarder.a libguarder-checked.so guarder guarder.1)
+products = $(addprefix $(OUT)/,$(soname) libguarder.a guarder guarder.1)
 
 .PHONY: all install uninstall deb
 .DELETE_ON_ERROR:
-# Both libraries leave cargo under one name.
-.NOTPARALLEL:
 
 all: $(products)
 
@@ -41,11 +39,6 @@ $(OUT)/$(soname) $(OUT)/libguarder.a &: $(sources)
 	$(LD) -r --force-group-allocation -u malloc -o $(OUT)/guarder.o $(built)/libguarder.a
 	$(OBJCOPY) --keep-global-symbols=$(OUT)/exports --strip-debug -R .llvmbc -R .llvmcmd $(OUT)/guarder.o
 	$(AR) rcsD $(OUT)/libguarder.a $(OUT)/guarder.o
-
-$(OUT)/libguarder-checked.so: $(sources)
-	$(shared) $(cargo_rustc) -p guarder-ffi --features checked-copies -- \
-		-C link-arg=-Wl,-soname,$(@F)
-	cp $(built)/libguarder.so $@
 
 $(OUT)/guarder: $(sources)
 	$(cargo_rustc) -p guarder-launcher -- -C strip=symbols
@@ -63,7 +56,7 @@ install: all
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/guarder.h
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/man/man1" $(OUT)/guarder.1
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/guarder" ../docs/*
-	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/$(soname) $(OUT)/libguarder-checked.so $(OUT)/libguarder.a
+	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/$(soname) $(OUT)/libguarder.a
 	ln -sf $(soname) "$(DESTDIR)$(LIBDIR)/libguarder.so"
 	$(call install_template,pkgconfig,guarder.pc)
 	$(call install_template,cmake/guarder,guarder-config.cmake)
@@ -72,7 +65,7 @@ install: all
 
 uninstall:
 	rm -f $(foreach file,bin/guarder include/guarder.h share/man/man1/guarder.1,"$(DESTDIR)$(PREFIX)/$(file)")
-	rm -f $(foreach file,$(soname) libguarder.so libguarder-checked.so libguarder.a pkgconfig/guarder.pc,"$(DESTDIR)$(LIBDIR)/$(file)")
+	rm -f $(foreach file,$(soname) libguarder.so libguarder.a pkgconfig/guarder.pc,"$(DESTDIR)$(LIBDIR)/$(file)")
 	rm -rf "$(DESTDIR)$(PREFIX)/share/doc/guarder" "$(DESTDIR)$(LIBDIR)/cmake/guarder"
 	$(refresh_loader)
 

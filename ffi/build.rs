@@ -33,9 +33,10 @@ fn main() {
     }
     // See `src/unhooked.rs`.
     wrap(&["memcpy", "memmove", "memset", "bcmp", "strlen"]);
+    // The `libc` crate leaves this to `std` on musl, and wherever the launcher is built too.
+    link_with("-lc");
     if target_has("ENV", "musl") {
-        // There, only `std` names the C library. The rest is about glibc.
-        return link_with("-lc");
+        return;
     }
     // See `src/threads.rs`.
     wrap(&["pthread_key_create", "pthread_key_delete"]);

@@ -2,9 +2,7 @@
 
 mod support;
 
-use std::path::Path;
-
-use support::{SIGABRT, Scenario, checked_library, library, program};
+use support::{SIGABRT, Scenario, library, program};
 
 const WRITES: [&str; 6] = [
     "memcpy",
@@ -21,8 +19,9 @@ const READS: [&str; 4] = [
     "memmove_chk from",
 ];
 const SIZES: [i64; 3] = [10, 5000, 1 << 20];
-const OPTIONS: [&str; 8] = [
+const OPTIONS: [&str; 9] = [
     "",
+    "check_copies=exact",
     "preset=fast",
     "preset=strict",
     "sample=10",
@@ -32,25 +31,20 @@ const OPTIONS: [&str; 8] = [
     "allocator=system",
 ];
 
-fn libraries() -> [&'static Path; 2] {
-    [library(), checked_library()]
+fn case(name: &str) -> Scenario {
+    program("copies.c").linked().case(name)
 }
 
-fn case(library: &Path, name: &str) -> Scenario {
-    let case = program("copies.c").linked().case(name);
-    case.env("LD_PRELOAD", library)
-}
-
-fn touches(library: &Path, size: i64, offset: i64, length: i64, how: &str) -> Scenario {
-    let case = case(library, "touches");
+fn touches(size: i64, offset: i64, length: i64, how: &str) -> Scenario {
+    let case = case("touches");
     case.arg(size).arg(offset).arg(length).arg(how)
 }
 
 #[track_caller]
-fn stops_one_byte_too_many(library: &Path, verb: &str, forms: &[&str]) {
+fn stops_one_byte_too_many(options: &str, verb: &str, forms: &[&str]) {
     for (how, size) in forms.iter().flat_map(|how| SIZES.map(|size| (how, size))) {
-        touches(library, size, 3, size - 3, how).succeeds();
-        let too_many = touches(library, size, 3, size - 2, how);
+        touches(size, 3, size - 3, how).options(options).succeeds();
+        let too_many = touches(size, 3, size - 2, how).options(options);
         let stopped = too_many.dies(SIGABRT, "guarder: heap overflow");
         let bytes = format!("tried to {verb} bytes 3 to {size} of the block");
         assert!(stopped.stderr.contains(&bytes), "{stopped}");
@@ -61,43 +55,39 @@ fn stops_one_byte_too_many(library: &Path, verb: &str, forms: &[&str]) {
 #[test]
 fn object_sizes_are_exact_from_any_pointer() {
     for options in ["", "preset=fast", "preset=strict", "preset=debug"] {
-        let case = case(library(), "knows_object_sizes");
+        let case = case("knows_object_sizes");
         case.options(options).succeeds();
     }
 }
 
 #[test]
 fn writing_one_byte_too_many_is_stopped_in_every_function() {
-    for library in libraries() {
-        stops_one_byte_too_many(library, "write", &WRITES);
-    }
+    stops_one_byte_too_many("", "write", &WRITES);
 }
 
 #[test]
-fn the_checked_library_stops_reading_one_byte_too_many() {
-    stops_one_byte_too_many(checked_library(), "read", &READS);
+fn exact_checks_stop_reading_one_byte_too_many() {
+    stops_one_byte_too_many("check_copies=exact", "read", &READS);
 }
 
 #[test]
 fn by_default_a_read_is_stopped_once_it_leaves_the_slot() {
     for how in READS {
         for size in [10, 5000, (1 << 20) + 1] {
-            let within = touches(library(), size, 0, size + 4, how).succeeds();
+            let within = touches(size, 0, size + 4, how).succeeds();
             assert_eq!(within.stderr, "");
-            touches(library(), size, 0, 2 * size + 100, how).dies(SIGABRT, "tried to read bytes");
+            touches(size, 0, 2 * size + 100, how).dies(SIGABRT, "tried to read bytes");
         }
     }
 }
 
 #[test]
-fn the_option_decides_except_in_the_checked_library() {
+fn the_option_decides() {
     // The block is never freed, so nothing else looks at its canary.
-    let overflows = |library, options| {
-        touches(library, 10, 0, 11, "memset").options(&format!("{options},patrol_interval=off"))
-    };
+    let overflows =
+        |options| touches(10, 0, 11, "memset").options(&format!("{options},patrol_interval=off"));
     for options in ["check_copies=off", "preset=fast"] {
-        overflows(library(), options).succeeds();
-        overflows(checked_library(), options).dies(SIGABRT, "tried to write");
+        overflows(options).succeeds();
     }
     for options in [
         "preset=fast,check_copies=on",
@@ -105,48 +95,42 @@ fn the_option_decides_except_in_the_checked_library() {
         "metadata=pkey",
         "metadata=server",
     ] {
-        overflows(library(), options).dies(SIGABRT, "tried to write");
+        overflows(options).dies(SIGABRT, "tried to write");
     }
 }
 
 #[test]
 fn other_stray_copies_are_stopped() {
-    for library in libraries() {
-        touches(library, 0, 0, 1, "memset").dies(SIGABRT, "heap overflow");
-        touches(library, 10, 0, -1, "memset").dies(SIGABRT, "heap overflow");
-        touches(library, 1 << 20, -1, 2, "memcpy").dies(SIGABRT, "heap underflow");
-        for size in SIZES {
-            let freed = case(library, "copies_a_freed_block").arg(size);
-            freed.dies(SIGABRT, "use after free");
-        }
-        for options in ["", "check_copies=off", "allocator=system"] {
-            let fortified = case(library, "exceeds_what_the_compiler_knows").options(options);
-            fortified.dies(SIGABRT, "buffer overflow detected");
-        }
+    touches(0, 0, 1, "memset").dies(SIGABRT, "heap overflow");
+    touches(10, 0, -1, "memset").dies(SIGABRT, "heap overflow");
+    touches(1 << 20, -1, 2, "memcpy").dies(SIGABRT, "heap underflow");
+    for size in SIZES {
+        let freed = case("copies_a_freed_block").arg(size);
+        freed.dies(SIGABRT, "use after free");
+    }
+    for options in ["", "check_copies=off", "allocator=system"] {
+        let fortified = case("exceeds_what_the_compiler_knows").options(options);
+        fortified.dies(SIGABRT, "buffer overflow detected");
     }
 }
 
 #[test]
 fn an_over_read_is_stopped_or_else_cut_short() {
-    for library in libraries() {
-        let echo = case(library, "echoes_too_much");
-        (echo.clone()).dies(SIGABRT, "tried to read bytes 0 to 65535 of the block");
-        let logged = echo.options("on_error=log").succeeds();
-        assert_eq!(logged.stderr.matches("guarder: ").count(), 2, "{logged}");
-    }
+    let echo = case("echoes_too_much");
+    (echo.clone()).dies(SIGABRT, "tried to read bytes 0 to 65535 of the block");
+    let logged = echo.options("on_error=log").succeeds();
+    assert_eq!(logged.stderr.matches("guarder: ").count(), 2, "{logged}");
 }
 
 #[test]
 fn correct_copies_pass() {
-    for library in libraries() {
-        for options in OPTIONS {
-            let passed = case(library, "copies_correctly").options(options);
-            let passed = passed.succeeds();
-            assert!(!passed.stderr.contains("tried to"), "{passed}");
-            assert!(passed.stderr.is_empty() || options == "metadata=pkey");
-        }
-        case(library, "maps_where_a_block_was").succeeds();
+    for options in OPTIONS {
+        let passed = case("copies_correctly").options(options);
+        let passed = passed.succeeds();
+        assert!(!passed.stderr.contains("tried to"), "{passed}");
+        assert!(passed.stderr.is_empty() || options == "metadata=pkey");
     }
+    case("maps_where_a_block_was").succeeds();
 }
 
 /// Preloading `other` before guarder, and after it.
@@ -159,18 +143,24 @@ fn both_orders(other: &str) -> [String; 2] {
 #[test]
 fn a_hook_gets_the_programs_copies_and_none_of_ours() {
     for preload in both_orders("copy_hook.c") {
-        let preload = Path::new(&preload);
         for options in ["", "preset=strict", "check_copies=off"] {
-            case(preload, "reaches_a_hook").options(options).succeeds();
+            case("reaches_a_hook")
+                .env("LD_PRELOAD", &preload)
+                .options(options)
+                .succeeds();
         }
-        touches(preload, 10, 0, 11, "memcpy").dies(SIGABRT, "tried to write");
+        touches(10, 0, 11, "memcpy")
+            .env("LD_PRELOAD", &preload)
+            .dies(SIGABRT, "tried to write");
     }
 }
 
 #[test]
 fn copies_work_before_the_library_is_relocated() {
     for preload in both_orders("early_copy.c") {
-        case(Path::new(&preload), "copies_correctly").succeeds();
+        case("copies_correctly")
+            .env("LD_PRELOAD", preload)
+            .succeeds();
     }
 }
 
@@ -187,7 +177,7 @@ fn the_archive_leaves_copies_to_libc() {
 #[test]
 fn no_stray_write_can_redirect_a_copy() {
     for options in ["", "check_copies=off"] {
-        let targets = case(library(), "targets_are_read_only");
+        let targets = case("targets_are_read_only");
         targets.options(options).succeeds();
     }
 }

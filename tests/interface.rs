@@ -3,7 +3,6 @@
 mod support;
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::process::Command;
 
 use support::{SIGABRT, SIGSEGV, cases_succeed, library, program, scenario};
@@ -90,12 +89,8 @@ fn the_archive_links_with_a_shared_or_a_static_libc() {
 }
 
 fn readelf(option: &str) -> String {
-    readelf_of(library(), option)
-}
-
-fn readelf_of(library: &Path, option: &str) -> String {
     let mut readelf = Command::new("readelf");
-    readelf.args(["--wide", option]).arg(library);
+    readelf.args(["--wide", option]).arg(library());
     String::from_utf8(readelf.output().unwrap().stdout).unwrap()
 }
 
@@ -108,16 +103,13 @@ fn the_library_needs_libc_alone() {
 }
 
 #[test]
-fn the_libraries_need_nothing_that_glibc_2_31_lacks() {
-    let checked = support::target().is_none().then(support::checked_library);
-    for library in checked.into_iter().chain([library()]) {
-        let versions = readelf_of(library, "--version-info");
-        let minor_versions = versions.split("GLIBC_2.").skip(1).map(|rest| {
-            let digits = rest.split(|letter: char| !letter.is_ascii_digit()).next();
-            digits.unwrap().parse::<u32>().unwrap()
-        });
-        assert!(minor_versions.max().unwrap() <= 31, "{versions}");
-    }
+fn the_library_needs_nothing_that_glibc_2_31_lacks() {
+    let versions = readelf("--version-info");
+    let minor_versions = versions.split("GLIBC_2.").skip(1).map(|rest| {
+        let digits = rest.split(|letter: char| !letter.is_ascii_digit()).next();
+        digits.unwrap().parse::<u32>().unwrap()
+    });
+    assert!(minor_versions.max().unwrap() <= 31, "{versions}");
 }
 
 #[test]

@@ -10,12 +10,11 @@ from . import build, peers
 
 PRESETS = ["default", "fast", "strict"]
 EVERY = ["glibc", *PRESETS, *peers.BUILDERS]
-CHECKED_COPIES = "checked-copies"
 PAPERS = build.ROOT / "docs/papers.md"
 # How guarder begins a report. The exit status would miss one in a child process, or one about a bad option.
 REPORT = "guarder: "
 HELP = (
-    f"repeatable; one of {', '.join([*EVERY, CHECKED_COPIES])}, a value of GUARDER_OPTIONS such as entropy=12,"
+    f"repeatable; one of {', '.join(EVERY)}, a value of GUARDER_OPTIONS such as entropy=12,"
     " or the path of any preloadable library, with :OPTIONS after it if wanted"
 )
 
@@ -69,8 +68,6 @@ def find(name: str) -> Allocator:
         found = guarder(name, f"preset={name}")
     elif name in peers.BUILDERS:
         found = Allocator(name, peers.library(name))
-    elif name == CHECKED_COPIES:
-        found = Allocator(name, build.library(CHECKED_COPIES), is_guarder=True)
     elif Path(path).is_file():
         found = Allocator(f"{Path(path).stem} {options}".strip(), Path(path).resolve(), options)
     elif "=" in name:

@@ -11,12 +11,11 @@ WORKLOADS = ROOT / "benches/workloads"
 
 
 @functools.cache
-def library(feature: str = "") -> Path:
-    """An up-to-date libguarder.so. One with a cargo feature gets a folder of its own."""
-    folder = TARGET / feature
-    cargo = ["cargo", "build", "--quiet", "--release", "--package=guarder-ffi", f"--features={feature}"]
-    subprocess.run([*cargo, f"--target-dir={folder}"], cwd=ROOT, check=True)
-    return folder / "release/libguarder.so"
+def library() -> Path:
+    """An up-to-date libguarder.so."""
+    cargo = ["cargo", "build", "--quiet", "--release", "--package=guarder-ffi"]
+    subprocess.run([*cargo, f"--target-dir={TARGET}"], cwd=ROOT, check=True)
+    return TARGET / "release/libguarder.so"
 
 
 @functools.cache

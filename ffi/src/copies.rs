@@ -9,9 +9,6 @@ use crate::raw::exports::{self, Exports};
 use crate::raw::{self, Access};
 use crate::unhooked;
 
-/// Whether to check whatever the options say, and to report a read of even one byte too many.
-const EXACT: bool = cfg!(feature = "checked-copies");
-
 /// The index of each function is that in this list. From `FORTIFIED` on, they repeat with `room`.
 const NAMES: &[u8] = b"memcpy memmove memset __memcpy_chk __memmove_chk __memset_chk";
 const MEMCPY: usize = 0;
@@ -31,7 +28,7 @@ pub(crate) unsafe fn start() {
     };
     // SAFETY: the caller's promise.
     unsafe { unhooked::copy_with(&libc) };
-    let is_on = raw::checks_copies().is_some_and(|asked| asked || EXACT);
+    let is_on = raw::checks_copies();
     let checks: [Function; 6] = [
         checked::<0>,
         checked::<1>,
@@ -94,10 +91,7 @@ unsafe extern "C" fn check_closely(
     room: usize,
     index: usize,
 ) -> *mut u8 {
-    let check = |pointer, len, access| match EXACT {
-        true => raw::check_access(pointer, len, access),
-        false => raw::check_copy(pointer, len, access),
-    };
+    let check = raw::check_copy;
     // glibc's message about the room names neither block nor caller, so ours goes first.
     let writable = check(to, len, Access::Write);
     if len > room {

@@ -3,6 +3,7 @@
 use super::runtime::Runtime;
 use super::{failure, start};
 use crate::heap::{Access, Fault, FaultKind};
+use crate::settings::Copies;
 use crate::sys::pages::Span;
 use crate::sys::pkey::Key;
 
@@ -56,7 +57,9 @@ pub fn surely_fit(to: *const u8, from: Option<*const u8>, len: usize) -> bool {
 pub fn check_copy(pointer: *const u8, len: usize, access: Access) -> usize {
     let is_harmless = start::started().is_none_or(|runtime| {
         let (_unlocked, heap, start) = (runtime.unlock(), &runtime.heap, pointer as usize);
-        heap.surely_fits(start, len) || heap.is_harmless(Span { start, len }, access)
+        let is_lenient = heap.options.check_copies != Copies::Exact;
+        heap.surely_fits(start, len)
+            || (is_lenient && heap.is_harmless(Span { start, len }, access))
     });
     if is_harmless {
         len

@@ -15,7 +15,7 @@ use crate::heap::Cache;
 pub use crate::heap::slot::Family;
 pub use crate::heap::{Access, Claim, Request, Totals};
 pub use crate::modes::sites::Caller;
-use crate::settings::{Allocator, Options};
+use crate::settings::{Allocator, Copies, Options};
 pub use crate::sys::exports;
 pub use crate::sys::module::with_constants_writable;
 
@@ -28,11 +28,10 @@ pub fn read_settings() {
     _ = start::settle(&BASE);
 }
 
-/// Whether the options ask for checked copies, or `None` if the program is to use the system's
-/// allocator. This does not make the heap.
-pub fn checks_copies() -> Option<bool> {
+/// Whether copies are to be checked. This does not make the heap.
+pub fn checks_copies() -> bool {
     let options = start::settle(&BASE);
-    (options.allocator != Allocator::System).then_some(options.check_copies)
+    options.allocator != Allocator::System && options.check_copies != Copies::Off
 }
 
 /// Whether the program is to use the system's allocator.

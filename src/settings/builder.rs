@@ -2,7 +2,8 @@
 
 use super::types::MAX_ENTROPY;
 use super::{
-    GuardSide, LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites, Wipe,
+    Copies, GuardSide, LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites,
+    Wipe,
 };
 
 impl Options {
@@ -64,10 +65,10 @@ impl Options {
         self
     }
 
-    /// Whether `memcpy`, `memmove` and `memset` are checked against the sizes of blocks. Only
+    /// Whether `memcpy`, `read` and their kin are checked against the sizes of blocks. Only
     /// `libguarder.so` replaces those functions, so a program on the crate alone is not affected.
     pub const fn check_copies(mut self, on: bool) -> Self {
-        self.check_copies = on;
+        self.check_copies = Copies::from_switch(on);
         self
     }
 

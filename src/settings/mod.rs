@@ -16,7 +16,7 @@ mod value;
 pub(crate) use config::{FILE, LONGEST_FILE};
 pub(crate) use origin::{Origin, Settings};
 pub(crate) use table::Help;
-pub(crate) use types::{Allocator, Destination, LogPath, Ratio, Wipe};
+pub(crate) use types::{Allocator, Copies, Destination, LogPath, Ratio, Wipe};
 pub use types::{GuardSide, LogFormat, Metadata, OnError, Quarantine, Sites};
 
 /// The allocator's settings, fixed at start-up.
@@ -48,7 +48,7 @@ pub struct Options {
     pub(crate) canary: bool,
     pub(crate) wipe: Wipe,
     pub(crate) poison: bool,
-    pub(crate) check_copies: bool,
+    pub(crate) check_copies: Copies,
     /// Zero is off, here and in the other intervals.
     pub(crate) neighbour_interval: u32,
     pub(crate) patrol_interval: u32,
@@ -91,7 +91,7 @@ impl Options {
             canary: true,
             wipe: Wipe::All,
             poison: false,
-            check_copies: true,
+            check_copies: Copies::On,
             neighbour_interval: 16,
             patrol_interval: 1024,
             strict_delete: false,
@@ -130,7 +130,7 @@ impl Options {
             overprovision: Ratio::ZERO,
             offset_reserve: Ratio::ZERO,
             wipe: Wipe::Small,
-            check_copies: false,
+            check_copies: Copies::Off,
             neighbour_interval: 1024,
             patrol_interval: 8192,
             ..Self::new()

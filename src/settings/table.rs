@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::shown::{self, Shown};
 use super::value::{self, choice, is, letters};
-use super::{Allocator, GuardSide, LogFormat, Metadata, OnError, Options, Ratio, Wipe};
+use super::{Allocator, Copies, GuardSide, LogFormat, Metadata, OnError, Options, Ratio, Wipe};
 
 #[derive(Debug)]
 pub(super) struct Entry {
@@ -38,6 +38,11 @@ const WIPES: &[(&str, Wipe)] = &[
     ("on", Wipe::All),
     ("small", Wipe::Small),
     ("off", Wipe::Off),
+];
+const COPIES: &[(&str, Copies)] = &[
+    ("on", Copies::On),
+    ("exact", Copies::Exact),
+    ("off", Copies::Off),
 ];
 const SIDES: &[(&str, GuardSide)] = &[
     ("random", GuardSide::Random),
@@ -155,11 +160,14 @@ pub(super) static TABLE: &[Entry] = &[
     },
     Entry {
         name: "check_copies",
-        range: SWITCH,
+        range: "on, exact or off",
         default: "on",
-        help: "Check memcpy, memmove and memset against the sizes of blocks",
-        set: |options, text| value::switch(text).map(|new| options.check_copies = new),
-        get: |options| shown::switch(options.check_copies),
+        help: "Check string, formatting and I/O calls against the sizes of blocks",
+        set: |options, text| {
+            let switched = value::switch(text).map(Copies::from_switch);
+            (switched.or(choice(text, COPIES))).map(|new| options.check_copies = new)
+        },
+        get: |options| shown::choice(options.check_copies, COPIES),
     },
     Entry {
         name: "neighbour_interval",

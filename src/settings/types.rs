@@ -121,6 +121,21 @@ impl Wipe {
     }
 }
 
+/// How libc's string, formatting and I/O functions are held to the sizes of blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Copies {
+    Off,
+    /// A copy may read on to the end of its block's slot, as working programs do.
+    On,
+    Exact,
+}
+
+impl Copies {
+    pub(super) const fn from_switch(on: bool) -> Self {
+        if on { Self::On } else { Self::Off }
+    }
+}
+
 /// Which end of a sampled block lies against its guard page.
 ///
 /// ```

@@ -63,15 +63,6 @@ pub fn archive() -> &'static Path {
     ARCHIVE.get_or_init(|| cargo(&["--package=guarder-archive"]).join("libguarder.a"))
 }
 
-/// The library with checked copies. It has the same name, and so needs a folder of its own.
-pub fn checked_library() -> &'static Path {
-    static LIBRARY: OnceLock<PathBuf> = OnceLock::new();
-    let arguments = ["--package=guarder-ffi", "--features=checked-copies"];
-    LIBRARY.get_or_init(|| {
-        cargo_in(root(), &scratch().join("checked"), "release", &arguments).join("libguarder.so")
-    })
-}
-
 /// Builds a Rust file of `tests/programs/` as it would be shipped: optimised whole, and stripped.
 /// `kind` is `bin` or `cdylib`. Returns the path of the product.
 pub fn dependent(name: &str, kind: &str, features: &[&str]) -> PathBuf {

@@ -20,8 +20,7 @@ pub mod fleet;
 mod run;
 
 pub use build::{
-    Program, archive, cargo, checked_library, debuggable, dependent, library, program, root,
-    scratch, target,
+    Program, archive, cargo, debuggable, dependent, library, program, root, scratch, target,
 };
 pub use libc::{SIGABRT, SIGSEGV};
 pub use run::{Outcome, Scenario, command, emulated};

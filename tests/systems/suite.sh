@@ -137,7 +137,7 @@ pkey() {
     done
 }
 
-# The launcher and both libraries, as they are installed under ./usr.
+# The launcher and the library, as they are installed under ./usr.
 installed() {
     local flags
     for flags in "" --checked-copies; do

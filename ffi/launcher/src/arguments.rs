@@ -10,7 +10,7 @@ Runs PROGRAM, and the programs it starts, on the guarder hardened allocator.
   --preset NAME     start from the fast, default, strict or debug preset
   -o NAME=VALUE     set an option; `guarder -o help true` lists them
   --stats           print heap statistics at exit
-  --checked-copies  stop a memcpy or memmove that reads even one byte too many
+  --checked-copies  stop a copy that reads even one byte too many
   -h, --help        print this text
   -V, --version     print the version
 
@@ -62,7 +62,6 @@ pub struct Request {
     pub operands: Vec<OsString>,
     /// Pieces of `GUARDER_OPTIONS`. The library judges them.
     pub settings: Vec<OsString>,
-    pub checked_copies: bool,
     pub format: Format,
     pub for_program: Option<OsString>,
     pub runs: Option<usize>,
@@ -150,7 +149,7 @@ impl Request {
             "-h" | "--help" => self.command = Command::Help,
             "-V" | "--version" => self.command = Command::Version,
             "--stats" => self.settings.push("stats=on".into()),
-            "--checked-copies" => self.checked_copies = true,
+            "--checked-copies" => self.settings.push("check_copies=exact".into()),
             _ => match COMMANDS.iter().find(|(name, _)| *name == flag) {
                 Some(&(_, command)) => self.command = command,
                 None => return Err(misuse(flag, "is not a flag")),

@@ -18,7 +18,7 @@ const NOT_FOUND: c_int = 127;
 /// Returns only if the program could not be started.
 pub fn run(request: &Request) -> Outcome {
     let command = &request.operands;
-    let mut variables = preload::variables(request.checked_copies)?;
+    let mut variables = preload::variables()?;
     if !request.settings.is_empty() {
         variables.push(options(&request.settings));
     }

@@ -7,17 +7,15 @@ use std::path::{Path, PathBuf};
 
 use crate::sys::Variable;
 
-const PLAIN: &[&str] = &["libguarder.so.0", "libguarder.so"];
-const CHECKED: &[&str] = &["libguarder-checked.so"];
+const NAMES: &[&str] = &["libguarder.so.0", "libguarder.so"];
 
 /// The variables that load guarder ahead of whatever is preloaded already.
-pub fn variables(checked_copies: bool) -> Result<Vec<Variable>, String> {
+pub fn variables() -> Result<Vec<Variable>, String> {
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
-    // Two copies must not be loaded, and an inherited one must not lose its checks.
-    let checked = checked_copies || entries(&inherited).any(|entry| is_named(entry, CHECKED));
+    // Two copies must not be loaded.
     let mut entries = others(&inherited);
 
-    let (folder, name) = find(if checked { CHECKED } else { PLAIN })?;
+    let (folder, name) = find()?;
     let path = folder.join(name);
     let mut variables = Vec::new();
     match folder.as_os_str().as_bytes() {
@@ -50,12 +48,8 @@ fn entries(list: &OsStr) -> impl Iterator<Item = &OsStr> {
 }
 
 fn others(list: &OsStr) -> Vec<&OsStr> {
-    let is_other = |entry: &&OsStr| !is_named(entry, PLAIN) && !is_named(entry, CHECKED);
-    entries(list).filter(is_other).collect()
-}
-
-fn is_named(entry: &OsStr, names: &[&str]) -> bool {
-    names.iter().any(|name| Path::new(entry).ends_with(name))
+    let is_guarder = |entry| NAMES.iter().any(|name| Path::new(entry).ends_with(name));
+    entries(list).filter(|&entry| !is_guarder(entry)).collect()
 }
 
 fn search_path_with(folder: PathBuf) -> Variable {
@@ -67,7 +61,7 @@ fn search_path_with(folder: PathBuf) -> Variable {
 }
 
 /// Looks beside the launcher, as in a build folder, and then in the same prefix.
-fn find(names: &[&'static str]) -> Result<(PathBuf, &'static str), String> {
+fn find() -> Result<(PathBuf, &'static str), String> {
     let launcher = env::current_exe().map_err(|error| format!("cannot find myself: {error}"))?;
     let home = launcher.parent().unwrap_or(&launcher);
     let prefix = home.parent().unwrap_or(home);
@@ -79,9 +73,9 @@ fn find(names: &[&'static str]) -> Result<(PathBuf, &'static str), String> {
         prefix.join("lib"),
     ];
     for folder in &folders {
-        if let Some(name) = names.iter().find(|name| folder.join(name).is_file()) {
+        if let Some(name) = NAMES.iter().find(|name| folder.join(name).is_file()) {
             return Ok((folder.clone(), name));
         }
     }
-    Err(format!("cannot find {} in any of {folders:?}", names[0]))
+    Err(format!("cannot find {} in any of {folders:?}", NAMES[0]))
 }

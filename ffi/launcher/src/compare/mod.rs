@@ -76,10 +76,7 @@ fn contenders<'a>(request: &'a Request, log: &Log) -> Result<Vec<Contender<'a>>,
         // A program that is linked to guarder needs the option to get glibc's allocator.
         let (mut variables, choice) = match name {
             BASELINE => (vec![preload::without_guarder()], "allocator=system".into()),
-            _ => (
-                preload::variables(request.checked_copies)?,
-                format!("preset={name}"),
-            ),
+            _ => (preload::variables()?, format!("preset={name}")),
         };
         let logging = format!(
             "on_error=log,log_format=json,log_path=\"{}\"",

@@ -131,15 +131,51 @@ fn no_mode_imports_another() {
     }
 }
 
+/// The first name in `code` that belongs to one of `modes`: a word that begins as the mode's name
+/// does, such as `Sweeper` or `is_sampled`, or the option that picks among several.
+fn name_of_a_mode(code: &str, modes: &[String]) -> Option<String> {
+    let spaced = code.chars().zip(code.chars().skip(1).chain([' ']));
+    let spaced: String = spaced
+        .flat_map(|(letter, next)| {
+            let ends_word = letter.is_lowercase() && next.is_uppercase();
+            [Some(letter.to_ascii_lowercase()), ends_word.then_some(' ')]
+        })
+        .flatten()
+        .collect();
+    let stem = |mode: &'_ String| match mode.strip_suffix(['e', 's']) {
+        Some(stem) => stem.to_owned(),
+        None => mode.clone(),
+    };
+    let stems: Vec<_> = modes.iter().map(stem).collect();
+    let mut words = spaced.split(|letter: char| !letter.is_alphanumeric());
+    let found = words.find(|word| stems.iter().any(|stem| word.starts_with(stem)));
+    let option = Some("options.metadata").filter(|option| code.contains(option));
+    found.or(option).map(str::to_owned)
+}
+
+#[test]
+fn a_mode_is_found_under_any_of_its_names() {
+    let find = |code| name_of_a_mode(code, &modes());
+    for code in [
+        "gate: Option<&Sweeper>",
+        "if self.is_sampled {",
+        "options.metadata != Local",
+        "struct CallSite;",
+        "const SERVER_BITS: u8",
+    ] {
+        assert!(find(code).is_some(), "{code}");
+    }
+    assert_eq!(find("let opposite = observer.reserve();"), None);
+}
+
 /// Not even by reading a mode's option.
 #[test]
 fn the_heap_names_no_mode() {
     let modes = modes();
-    for (file, code) in code_in("heap") {
-        let words = code.split(|letter: char| !letter.is_alphanumeric());
-        for word in words.map(str::to_lowercase) {
-            assert!(!modes.contains(&word), "{} names {word}", file.display());
-        }
+    for (file, code) in code_in("heap").filter(|(file, _)| !file.ends_with("tests.rs")) {
+        let product = code.split("mod tests {").next().unwrap();
+        let name = name_of_a_mode(product, &modes);
+        assert_eq!(name, None, "in {}", file.display());
     }
 }
 

@@ -1,10 +1,15 @@
-//! The slot word and the lock, as they are in `src/`, under every interleaving that loom can find.
+//! The slot word, the lock and its loans during `fork`, as they are in `src/`, under every
+//! interleaving that loom can find.
 
 #![allow(unsafe_code)]
 
+#[path = "../src/sys/loan.rs"]
+mod loan;
 #[allow(dead_code)]
 #[path = "../src/sys/lock.rs"]
 mod lock;
+#[path = "support/stand_ins.rs"]
+mod stand_ins;
 #[allow(dead_code)]
 #[path = "../src/heap/slot/word.rs"]
 mod word;
@@ -16,113 +21,11 @@ use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
 use self::lock::Lock;
-use self::stand_ins::{atomic, futex, loan, tls};
+use self::stand_ins::{atomic, futex, pages, tls};
 use self::word::{Family, State, Word, WordCell};
 
 mod sys {
     pub(crate) use crate::atomic;
-}
-
-/// What those two files import, made of loom's parts.
-mod stand_ins {
-    pub mod atomic {
-        use std::sync::OnceLock;
-
-        pub use loom::sync::atomic::{Ordering, fence};
-        use loom::sync::{Condvar, Mutex};
-
-        /// Loom's has no `const` constructor, so this one is made at its first use.
-        #[derive(Default)]
-        pub struct AtomicU32(u32, OnceLock<Parts>);
-        type Parts = (loom::sync::atomic::AtomicU32, Mutex<()>, Condvar);
-
-        impl AtomicU32 {
-            pub const fn new(value: u32) -> Self {
-                Self(value, OnceLock::new())
-            }
-
-            /// Loom may order a store before a racing swap that did not see it, which the language
-            /// forbids. It keeps two swaps in order.
-            pub fn store(&self, value: u32, ordering: Ordering) {
-                self.swap(value, ordering);
-            }
-
-            pub fn parts(&self) -> &Parts {
-                self.1
-                    .get_or_init(|| (self.0.into(), Mutex::new(()), Condvar::new()))
-            }
-        }
-
-        impl std::ops::Deref for AtomicU32 {
-            type Target = loom::sync::atomic::AtomicU32;
-
-            fn deref(&self) -> &Self::Target {
-                &self.parts().0
-            }
-        }
-    }
-
-    pub mod futex {
-        use super::atomic::{AtomicU32, Ordering::Relaxed};
-
-        pub const LOOKS_BEFORE_SLEEP: u32 = 1;
-
-        pub fn wait(word: &AtomicU32, expected: u32) {
-            let (value, queue, sleepers) = word.parts();
-            let queue = queue.lock().unwrap();
-            if value.load(Relaxed) == expected {
-                drop(sleepers.wait(queue));
-            }
-        }
-
-        pub fn wake_one(word: &AtomicU32) {
-            let (_, queue, sleepers) = word.parts();
-            let _queue = queue.lock().unwrap();
-            sleepers.notify_one();
-        }
-
-        pub fn wake_all(word: &AtomicU32) {
-            let (_, queue, sleepers) = word.parts();
-            let _queue = queue.lock().unwrap();
-            sleepers.notify_all();
-        }
-    }
-
-    pub mod tls {
-        pub struct Zero;
-        pub const FORKING: Zero = Zero;
-        pub const LOCKS: Zero = Zero;
-
-        impl Zero {
-            pub fn get(self) -> usize {
-                0
-            }
-
-            pub fn set(self, _: usize) {}
-        }
-    }
-
-    /// No `fork` stalls here.
-    pub mod loan {
-        pub fn wait_out(is_frozen: impl Fn() -> bool) {
-            while is_frozen() {
-                loom::thread::yield_now();
-            }
-        }
-
-        pub fn take_if_stalled(is_frozen: impl Fn() -> bool) -> bool {
-            wait_out(is_frozen);
-            false
-        }
-
-        pub fn take_for_fork() {
-            unreachable!()
-        }
-
-        pub fn give_back() {
-            unreachable!()
-        }
-    }
 }
 
 const LIVE: State = State::Live(Family::Malloc);
@@ -324,4 +227,101 @@ fn the_lock_excludes_and_wakes_every_sleeper() {
             .for_each(|other| _ = other.join().unwrap());
         assert_eq!(count(&lock), 5);
     });
+}
+
+/// What `process::fork` does with two locks, and one of libc's that `fork` takes after the handlers.
+#[derive(Default)]
+struct Process {
+    locks: [Lock<loom::cell::Cell<u32>>; 2],
+    libc: loom::sync::Mutex<()>,
+    /// Hidden from loom, so that a copy sees it at the same instant as the loan.
+    calls_under_way: std::sync::atomic::AtomicU32,
+}
+
+impl Process {
+    /// Runs `threads` at once, in every way that needs at most `preemptions`.
+    fn explore<const N: usize>(preemptions: usize, threads: [fn(&Self); N]) {
+        static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _has_the_loan_state = ONE_AT_A_TIME.lock();
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(preemptions);
+        model.check(move || {
+            loan::STATE.renew();
+            let process = Arc::new(Self::default());
+            process.call();
+            let start = |work: &fn(&Self)| {
+                let (process, work) = (process.clone(), *work);
+                thread::spawn(move || work(&process))
+            };
+            let others: Vec<_> = threads[1..].iter().map(start).collect();
+            threads[0](&process);
+            others.into_iter().for_each(|other| other.join().unwrap());
+            assert!(process.locks.iter().all(|lock| lock.try_lock().is_some()));
+            assert!(!lock::is_locking());
+        });
+    }
+
+    fn call(&self) {
+        let outer = self.locks[0].lock();
+        assert_eq!(self.calls_under_way.fetch_add(1, Relaxed), 0);
+        outer.set(outer.get() + 1);
+        self.locks[1].lock().set(outer.get());
+        self.calls_under_way.fetch_sub(1, Relaxed);
+    }
+
+    fn call_under_libcs_lock(&self) {
+        let _libc = self.libc.lock().unwrap();
+        self.call();
+    }
+
+    /// Returns whether the child may allocate.
+    fn fork(&self, handler: fn(&Self)) -> bool {
+        let locks = self.locks.each_ref().map(Lock::raw);
+        locks.iter().for_each(|lock| lock.acquire());
+        tls::FORKING.set(1);
+        loan::offer();
+        handler(self);
+        let libc = self.libc.lock().unwrap();
+        let is_whole = !atomic::in_a_copy(loan::is_out);
+        let is_torn = self.calls_under_way.load(Relaxed) > 0;
+        assert!(!(is_whole && is_torn), "a child uses a half-changed heap");
+        drop(libc);
+        tls::FORKING.set(0);
+        // SAFETY: this thread froze them, and no loan is out.
+        loan::withdraw(|| locks.iter().rev().for_each(|it| unsafe { it.release() }));
+        is_whole
+    }
+}
+
+#[test]
+fn a_thread_that_stalls_a_fork_gets_a_loan_and_leaves_the_child_whole() {
+    let fork = |process: &Process| assert!(process.fork(Process::call));
+    Process::explore(2, [fork, Process::call_under_libcs_lock]);
+}
+
+#[test]
+fn a_loan_excludes_and_no_child_overlooks_one() {
+    Process::explore(2, [|it| _ = it.fork(Process::call), Process::call]);
+    Process::explore(
+        1,
+        [
+            |it| _ = it.fork(|_| {}),
+            Process::call,
+            Process::call_under_libcs_lock,
+        ],
+    );
+}
+
+#[test]
+fn two_forks_take_turns() {
+    let fork = |process: &Process| _ = process.fork(|_| {});
+    Process::explore(1, [fork, fork, Process::call]);
+}
+
+/// The control, and the limit of loans: a `fork` that was only slow may go on in the middle of one.
+#[test]
+#[should_panic = "copied during a loan"]
+fn a_bystander_can_have_the_loan_as_the_child_is_copied() {
+    let fork = |process: &Process| assert!(process.fork(|_| {}), "copied during a loan");
+    Process::explore(2, [fork, Process::call]);
 }

@@ -1,7 +1,7 @@
 //! Sleeping on a word, and waking its sleepers.
 
 use core::sync::atomic::AtomicU32;
-use core::time::Duration;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Errno, syscall};
 
@@ -13,10 +13,15 @@ pub(super) fn wait(word: &AtomicU32, expected: u32) {
     _ = call(word, libc::FUTEX_WAIT, expected, None);
 }
 
-/// As [`wait`], for at most `limit`. Returns whether all of that has passed.
-pub(super) fn times_out(word: &AtomicU32, expected: u32, limit: Duration) -> bool {
-    let limit = [limit.as_secs(), limit.subsec_nanos().into()];
-    call(word, libc::FUTEX_WAIT, expected, Some(&limit)) == Err(Errno(libc::ETIMEDOUT))
+/// Whether `word` stays as `expected` for so many sleeps of 10 ms. A pause of the whole process
+/// counts for only one.
+pub(super) fn stays(word: &AtomicU32, expected: u32, mut naps: u32) -> bool {
+    const NAP: [u64; 2] = [0, 10_000_000];
+    while naps > 0 && word.load(Relaxed) == expected {
+        let outcome = call(word, libc::FUTEX_WAIT, expected, Some(&NAP));
+        naps -= u32::from(outcome == Err(Errno(libc::ETIMEDOUT)));
+    }
+    naps == 0
 }
 
 pub(super) fn wake_one(word: &AtomicU32) {

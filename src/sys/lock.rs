@@ -75,12 +75,8 @@ impl RawLock {
 
     #[cold]
     fn wait(&self) -> Hold {
-        if tls::FORKING.get() != 0 {
-            loan::take_for_fork();
-            return Hold::Borrowed;
-        }
         while !self.take_unless_frozen() {
-            if loan::take_if_stalled(|| self.is_frozen()) {
+            if loan::take(|| self.is_frozen()) {
                 return Hold::Borrowed;
             }
         }
@@ -90,8 +86,10 @@ impl RawLock {
     fn take_unless_frozen(&self) -> bool {
         for look in 0..futex::LOOKS_BEFORE_SLEEP {
             (0..1_u32 << look).for_each(|_| spin_loop());
-            if self.0.load(Relaxed) == OPEN && self.try_take() {
-                return true;
+            match self.0.load(Relaxed) {
+                OPEN if self.try_take() => return true,
+                FROZEN => break,
+                _ => {}
             }
         }
         while !self.change(OPEN, AWAITED) {

@@ -7,8 +7,8 @@ use support::program;
 
 /// Each case runs on glibc's allocator first, which shows that it asks for nothing more.
 macro_rules! borne {
-    ($($case:ident,)*) => {$(
-        #[test]
+    ($($case:ident $(needs $need:ident)?,)*) => {$(
+        #[needs::test($($need)?)]
         fn $case() {
             let case = program("habits.c").flags(&["-Wl,-z,now"]).case(stringify!($case));
             case.clone().without_preload().succeeds();
@@ -22,9 +22,9 @@ macro_rules! borne {
 borne! {
     a_coroutine_needs_little_stack,
     a_threads_first_call_needs_little_stack,
-    mlockall_locks_every_live_block,
+    mlockall_locks_every_live_block needs locking,
     mlockall_fits_the_usual_limit,
-    the_real_time_recipe_takes_no_page_fault,
+    the_real_time_recipe_takes_no_page_fault needs locking,
     locked_blocks_use_up_no_limit_once_freed,
     a_block_is_freed_with_a_protected_page_inside,
     advice_ends_with_its_block,

@@ -30,12 +30,12 @@ cases_succeed!(
         large_blocks_spare_mappings,
         program_takes_nearly_every_mapping,
         locked_blocks_come_back_zeroed,
-        everything_locked,
+        everything_locked needs locking,
         core_dump_stays_small,
         untouched_blocks_stay_out_of_memory,
         growth_is_linear_after_a_refusal,
         page_tables_go_back_as_sizes_drift,
-        huge_blocks_outnumber_mappings,
+        huge_blocks_outnumber_mappings needs overcommit,
     ]
 );
 

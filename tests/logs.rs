@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
-use support::fleet::{folder, has_shape_of, is_privileged, json, oddly_named, stored};
+use support::fleet::{folder, has_shape_of, json, oddly_named, stored};
 use support::{Program, SIGABRT, Scenario, command, program};
 
 fn daemon() -> Program {
@@ -176,11 +176,8 @@ impl Machine {
     }
 }
 
-#[test]
+#[needs::test(namespaces)]
 fn syslog_gets_a_message_for_each_line() {
-    if !is_privileged() {
-        return;
-    }
     let machine = Machine::new("syslog");
     let (stderr, messages) = machine.run("log_path=syslog,log_format=json", "user folder close");
     let (tag, line) = messages[0].split_once(": ").unwrap();
@@ -205,11 +202,8 @@ fn syslog_gets_a_message_for_each_line() {
     );
 }
 
-#[test]
+#[needs::test(namespaces)]
 fn the_file_gets_the_report_whatever_the_daemon_has_done() {
-    if !is_privileged() {
-        return;
-    }
     let mut signatures = Vec::new();
     for steps in [
         "",
@@ -239,11 +233,8 @@ fn the_file_gets_the_report_whatever_the_daemon_has_done() {
     );
 }
 
-#[test]
+#[needs::test(namespaces)]
 fn a_report_that_cannot_reach_its_log_takes_the_next_way() {
-    if !is_privileged() {
-        return;
-    }
     for (log, steps, is_in_syslog) in [
         ("stderr", "", false),
         ("stderr", "silence", true),

@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{emulated, scenario};
+use support::scenario;
 
 fn reports_each(case: &str) {
     let run = |spoilt: usize| {
@@ -20,10 +20,7 @@ fn one_trim_reports_each_damaged_slot() {
     reports_each("one_trim_reports_each");
 }
 
-#[test]
+#[needs::test(native)]
 fn unmapping_at_a_limit_reports_each_write_to_a_released_slot() {
-    if emulated() {
-        return eprintln!("skipped: an emulator sets no limit on address space");
-    }
     reports_each("unmapping_at_a_limit_reports_each");
 }

@@ -12,28 +12,18 @@ fn case(name: &str, options: &str) -> Scenario {
     scenario("metadata.c", name).options(options)
 }
 
-fn has_server() -> bool {
-    !emulated()
-}
-
-fn has_keys() -> bool {
-    case("has_keys", "").output().status.success()
-}
-
 /// Makes a test of each case, which must succeed with `options` where the machine allows them.
 macro_rules! succeed {
-    ($possible:ident, $options:ident, [$($case:ident),* $(,)?]) => {$(
-        #[test]
+    ($need:ident, $options:ident, [$($case:ident),* $(,)?]) => {$(
+        #[needs::test($need)]
         fn $case() {
-            if $possible() {
-                case(stringify!($case), $options).succeeds();
-            }
+            case(stringify!($case), $options).succeeds();
         }
     )*};
 }
 
 succeed!(
-    has_server,
+    native,
     SERVER,
     [
         leaves_on_exit,
@@ -55,7 +45,7 @@ succeed!(
 );
 
 succeed!(
-    has_keys,
+    keys,
     PKEY,
     [
         key_covers_every_chunk,
@@ -65,45 +55,47 @@ succeed!(
     ]
 );
 
-#[test]
-fn both_modes_serve_threads_and_children_with_any_other_option() {
-    let modes = [(SERVER, has_server()), (PKEY, has_keys())];
-    for (mode, _) in modes.into_iter().filter(|&(_, possible)| possible) {
-        for others in [
-            "preset=default",
-            "preset=fast",
-            "preset=strict",
-            "sites=exact,sample=50",
-        ] {
-            let options = format!("{others},{mode},check_at_exit=on,stats=on");
-            case("many_threads", &options).succeeds();
-            case("children_have_their_own_ledger", &options).succeeds();
-        }
+fn serves_threads_and_children_with_any_other_option(mode: &str) {
+    for others in [
+        "preset=default",
+        "preset=fast",
+        "preset=strict",
+        "sites=exact,sample=50",
+    ] {
+        let options = format!("{others},{mode},check_at_exit=on,stats=on");
+        case("many_threads", &options).succeeds();
+        case("children_have_their_own_ledger", &options).succeeds();
     }
 }
 
-#[test]
+#[needs::test(native)]
+fn the_server_suits_any_other_option() {
+    serves_threads_and_children_with_any_other_option(SERVER);
+}
+
+#[needs::test(keys)]
+fn a_key_suits_any_other_option() {
+    serves_threads_and_children_with_any_other_option(PKEY);
+}
+
+#[needs::test(native)]
 fn a_program_whose_server_dies_stops_even_if_it_would_only_log() {
-    if has_server() {
-        for name in ["server_is_killed", "server_is_killed_while_awaited"] {
-            case(name, "metadata=server,on_error=log").dies(SIGABRT, "server has died");
-        }
+    for name in ["server_is_killed", "server_is_killed_while_awaited"] {
+        case(name, "metadata=server,on_error=log").dies(SIGABRT, "server has died");
     }
 }
 
-#[test]
+#[needs::test(native)]
 fn a_daemon_learns_of_that_from_its_log() {
-    if has_server() {
-        let log = support::scratch().join("server-died.log");
-        std::fs::write(&log, "").unwrap();
-        let options = format!("{SERVER},log_path={}", log.display());
-        case("server_is_killed", &options).dies(SIGABRT, "");
-        assert!(
-            std::fs::read_to_string(log)
-                .unwrap()
-                .contains("server has died")
-        );
-    }
+    let log = support::scratch().join("server-died.log");
+    std::fs::write(&log, "").unwrap();
+    let options = format!("{SERVER},log_path={}", log.display());
+    case("server_is_killed", &options).dies(SIGABRT, "");
+    assert!(
+        std::fs::read_to_string(log)
+            .unwrap()
+            .contains("server has died")
+    );
 }
 
 #[test]

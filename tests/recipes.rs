@@ -78,11 +78,8 @@ fn blames_rightly(fuzzer: &Path, seed: u32) -> bool {
     fs::read(saved).unwrap().starts_with(b"()")
 }
 
-#[test]
+#[needs::test(clang)]
 fn libfuzzer_saves_the_input_that_did_the_damage() {
-    if !support::installed("clang") {
-        return;
-    }
     let checked = fuzzer("fuzzer", &[]);
     assert!((1..=5).all(|seed| blames_rightly(&checked, seed)));
     let too_short_for_the_bug = command(checked).arg("-max_len=1").arg("-runs=1000");

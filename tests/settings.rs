@@ -5,11 +5,11 @@
 mod support;
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use support::{SIGABRT, Scenario, command, emulated, library, program, scenario, scratch};
+use support::{SIGABRT, Scenario, command, library, program, scenario, scratch};
 
 const PROBE: &str = "which_allocator.c";
 const HAND_BACK: &str = "allocator = system\n";
@@ -21,23 +21,19 @@ struct Etc {
 }
 
 impl Etc {
-    /// `None` where this user may not make a namespace, as in many containers.
-    fn new(name: &str) -> Option<Self> {
+    fn new(name: &str) -> Self {
         let allowed = |flags: &&str| {
             let trial = Command::new("unshare").args([flags, "true"]).output();
-            trial.is_ok_and(|trial| trial.status.success()) && !emulated()
+            trial.is_ok_and(|trial| trial.status.success())
         };
-        let Some(unshare_flags) = ["-m", "-rm"].into_iter().find(allowed) else {
-            eprintln!("skipped: no mount namespace");
-            return None;
-        };
+        let unshare_flags = ["-m", "-rm"].into_iter().find(allowed).unwrap();
         let folder = scratch().join("etc").join(name);
         _ = fs::remove_dir_all(&folder);
         fs::create_dir_all(&folder).unwrap();
-        Some(Self {
+        Self {
             folder,
             unshare_flags,
-        })
+        }
     }
 
     fn file(&self) -> PathBuf {
@@ -136,9 +132,9 @@ fn the_variable_is_read_before_libc_has_started() {
     expect(early.options("allocator=system"), "system", &[]);
 }
 
-#[test]
+#[needs::test(native, mounts)]
 fn the_file_is_optional_and_the_variable_overrides_it() {
-    let Some(etc) = Etc::new("order") else { return };
+    let etc = Etc::new("order");
     let run = etc.run(&linked_probe());
     expect(run.clone(), "guarder", &[]);
     etc.write(HAND_BACK);
@@ -146,11 +142,9 @@ fn the_file_is_optional_and_the_variable_overrides_it() {
     expect(run.options("allocator=guarder"), "guarder", &[]);
 }
 
-#[test]
+#[needs::test(native, mounts)]
 fn the_loader_can_preload_into_every_program_but_one() {
-    let Some(etc) = Etc::new("everywhere") else {
-        return;
-    };
+    let etc = Etc::new("everywhere");
     let list = etc.folder.join("ld.so.preload");
     fs::write(list, library().as_os_str().as_encoded_bytes()).unwrap();
     let plain = program(PROBE).build();
@@ -164,9 +158,9 @@ fn the_loader_can_preload_into_every_program_but_one() {
     expect(etc.run_under(&["env"], &plain), "guarder", &[]);
 }
 
-#[test]
+#[needs::test(native, mounts)]
 fn a_section_names_the_path_typed_or_the_real_one() {
-    let Some(etc) = Etc::new("names") else { return };
+    let etc = Etc::new("names");
     let alias = etc.alias();
     for (pattern, allocator) in [
         ("alias", "system"),
@@ -178,11 +172,9 @@ fn a_section_names_the_path_typed_or_the_real_one() {
     }
 }
 
-#[test]
+#[needs::test(native, mounts)]
 fn a_broken_file_never_stops_a_program() {
-    let Some(etc) = Etc::new("broken") else {
-        return;
-    };
+    let etc = Etc::new("broken");
     let run = || etc.run(&linked_probe());
 
     etc.write(format!("\nentorpy=3\nhelp\n{HAND_BACK}"));
@@ -220,9 +212,9 @@ fn a_broken_file_never_stops_a_program() {
     expect(run(), "guarder", &["cannot be read"]);
 }
 
-#[test]
+#[needs::test(native, mounts)]
 fn a_setting_that_the_machine_lacks_is_skipped_only_in_the_file() {
-    let Some(etc) = Etc::new("keys") else { return };
+    let etc = Etc::new("keys");
     let without_keys = program("without_keys.c").build();
     let run = etc.run_under(&[without_keys.to_str().unwrap()], &linked_probe());
     run.clone()
@@ -232,14 +224,9 @@ fn a_setting_that_the_machine_lacks_is_skipped_only_in_the_file() {
     expect(run, "guarder", &["metadata=pkey skipped"]);
 }
 
-#[test]
+#[needs::test(native, mounts, root)]
 fn a_privileged_program_trusts_only_the_file_and_its_real_path() {
-    let Some(etc) = Etc::new("privileged") else {
-        return;
-    };
-    if etc.folder.metadata().unwrap().uid() != 0 {
-        return eprintln!("skipped: needs root");
-    }
+    let etc = Etc::new("privileged");
     // The kernel treats any exec with unequal real and effective users as it treats setuid.
     let alias = etc.alias();
     let run = etc.run_under(&["setpriv", "--ruid=65534"], &alias);

@@ -7,10 +7,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
-use support::fleet::{
-    LAUNCHER, folder, guarder, has_shape_of, is_privileged, json, oddly_named, stored,
-};
-use support::{Outcome, dependent, installed, library, program};
+use support::fleet::{LAUNCHER, folder, guarder, has_shape_of, json, oddly_named, stored};
+use support::{Outcome, dependent, library, program};
 
 /// A process that waits until this is dropped.
 struct Running {
@@ -114,17 +112,13 @@ fn a_loaded_library_is_not_enough() {
     Running::start(Command::new(plain).arg("idles"), "").expect(false, "not loaded");
 }
 
-#[test]
-#[cfg(target_arch = "x86_64")]
+#[needs::test(i386)]
 fn a_32_bit_program_is_not_overlooked() {
     let built = folder("32-bit").join("daemon");
     let mut compiler = Command::new("cc");
     compiler.args(["-m32", "-nostdlib", "-static", "-fno-stack-protector"]);
     compiler.arg("tests/programs/daemon32.c").arg("-o");
     assert!(compiler.arg(&built).status().unwrap().success());
-    if Command::new(&built).output().is_err() {
-        return eprintln!("skipped: this kernel runs no 32-bit programs");
-    }
     Running::start(&mut Command::new(built), "").expect(false, "not loaded");
 }
 
@@ -172,19 +166,17 @@ fn a_child_has_none_of_its_parents_faults() {
     assert!(parent.stdout.contains("invalid free: 10"), "{parent}");
 }
 
-#[test]
+#[needs::test(namespaces)]
 fn a_report_with_nowhere_to_go_is_counted() {
-    if is_privileged() {
-        let home = folder("nowhere");
-        std::fs::create_dir(home.join("jail")).unwrap();
-        let mut command = Command::new(program("daemon.c").linked().build());
-        command
-            .args(["settles", "root", "user", "close"])
-            .current_dir(home);
-        let status = Running::start(&mut command, "on_error=log").expect(true, "");
-        assert_eq!(status["faults"], json!({"double free": 1}));
-        assert_eq!(status["lost_reports"], 1);
-    }
+    let home = folder("nowhere");
+    std::fs::create_dir(home.join("jail")).unwrap();
+    let mut command = Command::new(program("daemon.c").linked().build());
+    command
+        .args(["settles", "root", "user", "close"])
+        .current_dir(home);
+    let status = Running::start(&mut command, "on_error=log").expect(true, "");
+    assert_eq!(status["faults"], json!({"double free": 1}));
+    assert_eq!(status["lost_reports"], 1);
 }
 
 #[test]
@@ -218,17 +210,19 @@ fn each_failure_names_its_cause() {
         let running = Running::daemon(&format!("damages_its_record {damage}"), "");
         expect(running.status_as("text"), 1, message);
     }
-    if is_privileged() {
-        let running = Running::daemon("idles", "");
-        let powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
-        expect(
-            guarder(&["--status", &running.pid])
-                .under(&powerless)
-                .output(),
-            1,
-            "permission denied",
-        );
-    }
+}
+
+#[needs::test(namespaces)]
+fn a_process_that_may_not_be_read_is_named_so() {
+    let running = Running::daemon("idles", "");
+    let powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
+    expect(
+        guarder(&["--status", &running.pid])
+            .under(&powerless)
+            .output(),
+        1,
+        "permission denied",
+    );
 }
 
 #[test]
@@ -273,30 +267,33 @@ fn odd_names_and_a_scrambled_record_stay_text() {
             "{text}"
         );
     }
-    if installed("promtool") {
-        let metrics = home.join("metrics");
-        std::fs::write(&metrics, running.status_as("prometheus").stdout).unwrap();
-        let mut check = Command::new("promtool");
-        check
-            .args(["check", "metrics"])
-            .stdin(std::fs::File::open(metrics).unwrap());
-        assert!(check.status().unwrap().success());
-    }
 }
 
-#[test]
+#[needs::test(promtool)]
+fn prometheus_accepts_odd_names_and_a_scrambled_record() {
+    let home = folder("odd-metrics");
+    let odd = oddly_named(&program("daemon.c").build(), &home);
+    let running = Running::preloaded(&odd, "damages_its_record 24 27 552", "");
+    let metrics = home.join("metrics");
+    std::fs::write(&metrics, running.status_as("prometheus").stdout).unwrap();
+    let mut check = Command::new("promtool");
+    check
+        .args(["check", "metrics"])
+        .stdin(std::fs::File::open(metrics).unwrap());
+    assert!(check.status().unwrap().success());
+}
+
+#[needs::test(namespaces)]
 fn with_no_pid_every_process_is_listed() {
-    if is_privileged() {
-        let script = r#""$0" sh -c '"$0" --status; true' "$0"; true"#;
-        let alone = ["unshare", "-mpf", "--mount-proc", "sh", "-c", script];
-        let list = guarder(&[]).under(&alone).succeeds().stdout;
-        let verdicts = list
-            .lines()
-            .map(|line| line.split_whitespace().nth(1).unwrap());
-        assert_eq!(
-            Vec::from_iter(verdicts),
-            ["PROTECTED", "no", "yes"],
-            "{list}"
-        );
-    }
+    let script = r#""$0" sh -c '"$0" --status; true' "$0"; true"#;
+    let alone = ["unshare", "-mpf", "--mount-proc", "sh", "-c", script];
+    let list = guarder(&[]).under(&alone).succeeds().stdout;
+    let verdicts = list
+        .lines()
+        .map(|line| line.split_whitespace().nth(1).unwrap());
+    assert_eq!(
+        Vec::from_iter(verdicts),
+        ["PROTECTED", "no", "yes"],
+        "{list}"
+    );
 }

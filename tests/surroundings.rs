@@ -3,7 +3,7 @@
 mod support;
 
 use libc::{EINVAL, ENOSYS, EPERM};
-use support::{SIGABRT, Scenario, cases_succeed, installed, library, program, scenario};
+use support::{SIGABRT, Scenario, cases_succeed, library, program, scenario};
 
 cases_succeed!(
     "sandbox.c",
@@ -30,44 +30,33 @@ fn system_calls_may_fail_or_lie() {
 }
 
 /// A correct run, and one that guarder stops, both under a tool.
-fn under(tool: &[&str]) -> Option<(Scenario, Scenario)> {
-    let correct = scenario("hooks.c", "allocate_in_every_hook");
-    let faulty = scenario("interface.c", "free_with_a_size").arg(101);
-    installed(tool[0]).then(|| (correct.under(tool), faulty.under(tool)))
-}
-
 #[track_caller]
 fn works_under(tool: &[&str]) {
-    if let Some((correct, faulty)) = under(tool) {
-        correct.succeeds();
-        faulty.dies(SIGABRT, "size mismatch");
-    }
+    let correct = scenario("hooks.c", "allocate_in_every_hook");
+    correct.under(tool).succeeds();
+    let faulty = scenario("interface.c", "free_with_a_size").arg(101);
+    faulty.under(tool).dies(SIGABRT, "size mismatch");
 }
 
-#[test]
+#[needs::test(strace)]
 fn strace() {
     works_under(&["strace", "--follow-forks", "--output=/dev/null"]);
 }
 
 /// Memcheck replaces any library's `malloc`, unless it is told not to.
-#[test]
+#[needs::test(valgrind)]
 fn valgrind() {
     let valgrind = ["valgrind", "--quiet", "--error-exitcode=1"];
     let beside_guarder = [&valgrind[..], &["--soname-synonyms=somalloc=none"]].concat();
     works_under(&beside_guarder);
-    if installed("valgrind") {
-        let remapping = scenario("interface.c", "large_blocks_move_and_grow");
-        remapping.under(&beside_guarder).succeeds();
-        let replaced = scenario("operators.cpp", "every_pair");
-        replaced.under(&valgrind).succeeds();
-    }
+    let remapping = scenario("interface.c", "large_blocks_move_and_grow");
+    remapping.under(&beside_guarder).succeeds();
+    let replaced = scenario("operators.cpp", "every_pair");
+    replaced.under(&valgrind).succeeds();
 }
 
-#[test]
+#[needs::test(gdb)]
 fn gdb_shows_the_faulty_function() {
-    if !installed("gdb") {
-        return;
-    }
     let preload = format!("set environment LD_PRELOAD={}", library().display());
     let gdb = [
         "gdb",
@@ -149,11 +138,8 @@ fn without_guard_markers_a_collector_reads_every_writable_mapping() {
     scan.options("guard_markers=off").succeeds();
 }
 
-#[test]
+#[needs::test(gdb)]
 fn without_guard_markers_gcore_saves_every_block() {
-    if !installed("gdb") {
-        return;
-    }
     let core = support::scratch().join("scanners.core");
     let preload = format!("set environment LD_PRELOAD={}", library().display());
     let save = format!("gcore {}", core.display());

@@ -1,4 +1,5 @@
-//! `sweep`: no freed block is reused while a pointer to it remains.
+//! `sweep`: no freed block is reused while a pointer to it remains. qemu-user has no
+//! `process_vm_readv`, and so cannot sweep.
 
 mod support;
 
@@ -6,7 +7,7 @@ use std::collections::HashSet;
 use std::hint::black_box;
 
 use guarder::{Guarder, Options};
-use support::{SIGABRT, Scenario, emulated, program};
+use support::{SIGABRT, Scenario, program};
 
 #[global_allocator]
 static ALLOCATOR: Guarder = Guarder::with_options(Options::new().sweep(true));
@@ -21,17 +22,16 @@ fn case(name: &str, size: usize, options: &str) -> Scenario {
     case.options(&format!("sweep=on,{options}"))
 }
 
-/// qemu-user has no `process_vm_readv`, and so cannot sweep.
 #[track_caller]
 fn passes(name: &str, sizes: &[usize], options: &str) {
-    for &size in sizes.iter().filter(|_| !emulated()) {
+    for &size in sizes {
         assert_eq!(case(name, size, options).succeeds().stderr, "");
     }
 }
 
 macro_rules! cases {
     ($sizes:expr, [$($name:ident),* $(,)?]) => {$(
-        #[test]
+        #[needs::test(native)]
         fn $name() {
             passes(stringify!($name), &$sizes, "");
         }
@@ -82,7 +82,7 @@ cases!(
     ]
 );
 
-#[test]
+#[needs::test(native)]
 fn held_slots_give_up_their_pages() {
     for options in ["", "poison=on"] {
         passes("held_slots_give_up_their_pages", &[400, 20_000], options);
@@ -91,18 +91,15 @@ fn held_slots_give_up_their_pages() {
 
 cases!([40, 20_000, 300_000], [fills_its_limit_again_and_again]);
 
-#[test]
+#[needs::test(native)]
 fn a_double_free_is_found_however_late() {
-    for size in SIZES.into_iter().filter(|_| !emulated()) {
+    for size in SIZES {
         case("frees_again_much_later", size, "").dies(SIGABRT, "guarder: double free");
     }
 }
 
-#[test]
+#[needs::test(native)]
 fn if_it_cannot_scan_it_says_so_once_and_keeps_holding() {
-    if emulated() {
-        return;
-    }
     for (name, errno) in [
         ("may_not_read_itself", libc::EPERM),
         ("has_no_proc", libc::ENOENT),
@@ -120,7 +117,7 @@ fn if_it_cannot_scan_it_says_so_once_and_keeps_holding() {
     }
 }
 
-#[test]
+#[needs::test(native)]
 fn it_holds_with_every_other_mode() {
     for options in [
         "preset=fast",
@@ -139,11 +136,8 @@ fn it_holds_with_every_other_mode() {
     passes("just_past_the_end", &[8 << 20], snug);
 }
 
-#[test]
+#[needs::test(native)]
 fn scans_are_rarer_in_a_larger_heap_or_with_a_larger_share() {
-    if emulated() {
-        return;
-    }
     let scans = |heap_mib, share| -> usize {
         let outcome = case("counts_scans", heap_mib, &format!("sweep_share={share}"));
         outcome.succeeds().stdout.parse().unwrap()
@@ -152,22 +146,20 @@ fn scans_are_rarer_in_a_larger_heap_or_with_a_larger_share() {
     assert!(usual > 2 * scans(64, "1/4") && 2 * usual < scans(16, "1/16"));
 }
 
-#[test]
+#[needs::test(native)]
 fn a_short_soak_is_quiet() {
-    if !emulated() {
-        let soak = support::scenario("soak.c", "soak").arg(4);
-        assert_eq!(soak.options("sweep=on").succeeds().stderr, "");
-    }
+    let soak = support::scenario("soak.c", "soak").arg(4);
+    assert_eq!(soak.options("sweep=on").succeeds().stderr, "");
 }
 
-#[test]
+#[needs::test(native)]
 fn it_works_from_rust() {
     let address = || &raw const *black_box(Box::new([1_u8; 200])) as usize;
     let dangling: HashSet<usize> = (0..1000).map(|_| address()).collect();
     assert_eq!(dangling.len(), 1000);
     let enough = ALLOCATOR.stats().sweeps + 5;
-    while !emulated() && ALLOCATOR.stats().sweeps < enough {
+    while ALLOCATOR.stats().sweeps < enough {
         assert!((0..1000).all(|_| !dangling.contains(&address())));
     }
-    assert!(emulated() || ALLOCATOR.stats().held_back_blocks >= 1000);
+    assert!(ALLOCATOR.stats().held_back_blocks >= 1000);
 }

@@ -31,11 +31,9 @@ fn calls_of(set: &str) -> BTreeSet<String> {
 }
 
 /// `metadata=pkey` cannot do without its calls, so its users allow `@pkey` too.
-#[test]
+#[needs::test(systemd-analyze)]
 fn only_protection_keys_need_more_than_system_service() {
-    if support::installed("systemd-analyze") {
-        let sources = ["src", "ffi/src"].map(|folder| calls_in(&support::root().join(folder)));
-        let made = &sources[0] | &sources[1];
-        assert_eq!(&made - &calls_of("@system-service"), calls_of("@pkey"));
-    }
+    let sources = ["src", "ffi/src"].map(|folder| calls_in(&support::root().join(folder)));
+    let made = &sources[0] | &sources[1];
+    assert_eq!(&made - &calls_of("@system-service"), calls_of("@pkey"));
 }

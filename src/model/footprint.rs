@@ -108,11 +108,8 @@ impl Program<'_> {
     }
 }
 
-#[test]
+#[needs::test(native)]
 fn resident_memory_follows_the_pages_touched_and_falls_back() {
-    if std::env::var_os("GUARDER_TEST_QEMU").is_some() {
-        return std::eprintln!("skipped: an emulator's pages are not the program's");
-    }
     let settings = ["", "preset=fast", "guard_markers=off"];
     for (seed, options) in (0..6).zip(settings.into_iter().cycle()) {
         let kernel = Kernel::stand_in(Quirks::default());

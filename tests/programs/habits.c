@@ -27,9 +27,6 @@ static void become_an_ordinary_user(void) {
 }
 
 static void lock_everything(void) {
-    struct rlimit allowed;
-    EXPECT(!getrlimit(RLIMIT_MEMLOCK, &allowed));
-    if (geteuid() && allowed.rlim_cur < 1024 * MIB) puts("skipped: this user may not lock enough memory"), exit(0);
     EXPECT(!mlockall(MCL_CURRENT | MCL_FUTURE));
 }
 

@@ -154,12 +154,7 @@ static void locked_blocks_come_back_zeroed(void) {
 
 static void everything_locked(void) {
     churn((void *)1000);
-    struct rlimit allowed;
-    EXPECT(!getrlimit(RLIMIT_MEMLOCK, &allowed));
-    if (geteuid() && allowed.rlim_cur < 1024 * MIB || mlockall(MCL_CURRENT | MCL_FUTURE)) {
-        puts("skipped: this user may not lock enough memory");
-        return;
-    }
+    EXPECT(!mlockall(MCL_CURRENT | MCL_FUTURE));
     churn((void *)10000);
     release(hold_all(100, 20 * MIB));
     EXPECT(peak_mib() < 400);
@@ -297,9 +292,6 @@ static void page_tables_go_back_as_sizes_drift(void) {
 }
 
 static void huge_blocks_outnumber_mappings(void) {
-    int mode = 0;
-    fscanf(fopen("/proc/sys/vm/overcommit_memory", "r"), "%d", &mode);
-    if (mode == 2) return (void)puts("skipped: this machine does not overcommit");
     for (int i = 0; i < 34000; i++) EXPECT(malloc(32 * MIB));
     EXPECT(shown(mapping_count()) < 33000);
 }

@@ -26,16 +26,6 @@ pub fn folder(name: &str) -> PathBuf {
     folder
 }
 
-/// Whether this is root, with the right to make namespaces. A test that needs that says so, and passes.
-pub fn is_privileged() -> bool {
-    let trial = Command::new("unshare").args(["-mpf", "true"]).output();
-    let allowed = trial.is_ok_and(|trial| trial.status.success());
-    if !allowed {
-        eprintln!("skipped: needs root and namespaces");
-    }
-    allowed
-}
-
 #[track_caller]
 pub fn json(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_else(|error| panic!("{error}: {text}"))

@@ -4,6 +4,8 @@
 //! scenario("bugs.c", "double_free").options("preset=strict").dies(SIGABRT, "double free");
 //! ```
 //!
+//! A test that needs a tool, root or namespaces says so as in `#[needs::test(gdb, namespaces)]`.
+//!
 //! | Variable | Meaning |
 //! |---|---|
 //! | `CC`, `CXX` | the host's compilers |
@@ -30,21 +32,11 @@ pub fn scenario(file: &str, case: &str) -> Scenario {
     program(file).case(case)
 }
 
-/// Whether a tool is installed. A test that needs a missing one says so, and passes.
-pub fn installed(tool: &str) -> bool {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path).any(|folder| folder.join(tool).exists());
-    if !found {
-        eprintln!("skipped: {tool} is not installed");
-    }
-    found
-}
-
 /// Makes a test of each named case of a program, which must exit 0 under each set of options.
 #[allow(unused_macros)]
 macro_rules! cases_succeed {
-    ($file:literal, $options:expr, [$($case:ident),* $(,)?]) => {$(
-        #[test]
+    ($file:literal, $options:expr, [$($case:ident $(needs $need:ident)?),* $(,)?]) => {$(
+        #[needs::test($($need)?)]
         fn $case() {
             for options in $options {
                 let case = $crate::support::scenario($file, stringify!($case));

@@ -76,13 +76,18 @@ class Comparison:
         self, workloads: Mapping[str, list[str] | Server], entrants: list[Allocator], choices: Choices
     ) -> None:
         self.base, *self.rivals = entrants
-        clock = "Processor time while sharing one core" if choices.together else "Time"
-        self.caption = f"{clock}, peak memory, as ratios to {self.base.name}. Best time of {choices.runs}, median peak."
+        method = (
+            f"Best time of {choices.runs}, median peak."
+            if choices.wall
+            else f"Runs share a core in pairs. Median of {choices.runs}."
+        )
+        clock = "Time" if choices.wall else "Processor time"
+        self.caption = f"{clock}, peak memory, as ratios to {self.base.name}. {method}"
         self.header = ["", *(allocator.name for allocator in entrants)]
         self.costs: dict[str, dict[Allocator, Cost]] = {}
         for name in choices.keep(workloads):
             if isinstance(workload := workloads[name], list):
-                self.costs[name] = timing.costs(name, workload, entrants, choices.runs, choices.together)
+                self.costs[name] = timing.costs(name, workload, entrants, choices.runs, paired=not choices.wall)
             else:
                 self.costs[name] = server_costs(name, workload, entrants, choices.runs)
         if any(self.base not in row for row in self.costs.values()):
@@ -102,9 +107,12 @@ class Comparison:
             + [cell(self.ratio(name, rival)) for rival in self.rivals]
             for name, row in kept.items()
         ]
-        if len(rows) > 1:
-            means = (timing.mean(self.ratio(name, rival) for name in kept) for rival in self.rivals)
-            rows.append([f"**{title_of_mean}**", "", *map(cell, means)])
+        groups = {title_of_mean: list(kept)} if len(kept) > 1 else {}
+        if "startup" in kept and len(kept) > 2:
+            groups["without startup"] = [name for name in kept if name != "startup"]
+        for title, names in groups.items():
+            means = (timing.mean(self.ratio(name, rival) for name in names) for rival in self.rivals)
+            rows.append([f"**{title}**", "", *map(cell, means)])
         return rows
 
     def by_workload(self) -> str:
@@ -136,6 +144,7 @@ def programs(choices: Choices) -> str:
 
 def patterns(choices: Choices) -> str:
     """loops that do little but allocate"""
+    choices = replace(choices, wall=True)  # pairs would hide what threads cost one another
     commands = {name: [build.workload("patterns.c"), name] for name in PATTERNS}
     return Comparison(commands, choices.allocators(), choices).by_workload()
 
@@ -202,7 +211,6 @@ def scaling(choices: Choices) -> str:
 
 def options(choices: Choices) -> str:
     """the programs under other entropy, guards and over-provisioning, beside the default"""
-    choices = replace(choices, together=True)  # the differences are smaller than the noise of taking turns
     return Comparison(real_programs(), choices.allocators(OPTIONS, base="default"), choices).by_allocator()
 
 
@@ -215,7 +223,7 @@ def modes(choices: Choices) -> str:
 
 def papers(choices: Choices) -> str:
     """each paper's configuration beside its claim, with four of the papers' applications; a third of the runs"""
-    choices = replace(choices, together=True, runs=max(1, choices.runs // 3))  # one run takes minutes
+    choices = replace(choices, runs=max(1, choices.runs // 3))  # one run takes minutes
     claims = {} if choices.named else {allocators.paper(name): claim for name, claim in CLAIMS.items()}
     entrants = [*choices.allocators(["default"]), *claims]
     with tempfile.TemporaryDirectory() as folder:
@@ -224,7 +232,8 @@ def papers(choices: Choices) -> str:
     rows = comparison.rows(ours, "mean of programs") + comparison.rows(theirs, "mean of applications")
     if claims:
         rows.append(["**the paper's claim**", *(claims.get(allocator, "") for allocator in entrants)])
-    return f"{table(comparison.header, rows)}\n\n{comparison.caption} Means are geometric."
+    caption = f"{comparison.caption} A server runs on all allocators at once. Means are geometric."
+    return f"{table(comparison.header, rows)}\n\n{caption}"
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from pathlib import Path
 from . import allocators, output
 from .allocators import Allocator
 
-TOGETHER = (
-    "run each program on all allocators at once, on one core, and compare processor time: steady to about 2%% even on a"
-    " busy machine, but blind to contention between cores, and fair only between allocators of similar speed"
+WALL = (
+    "run each program alone and compare the clock. This shows what threads cost one another, but is noisy. Without it,"
+    " each run shares one core with a run of the base, and processor times are compared"
 )
 
 
@@ -21,7 +21,7 @@ class Choices:
     runs: int
     named: list[str]
     only: list[str]
-    together: bool
+    wall: bool
     folder: Path | None  # where a section may put a file of its own; None without --write
 
     def allocators(self, usual: Sequence[str] = allocators.EVERY, base: str | None = "glibc") -> list[Allocator]:
@@ -65,16 +65,16 @@ def main(
     parser.add_argument("--runs", type=positive, default=runs, help=f"default: {runs}")
     parser.add_argument("--only", metavar="NAME,...", help="keep only these workloads")
     parser.add_argument("--write", action="store_true", help="put the results into docs/")
-    parser.set_defaults(together=False)
+    parser.set_defaults(wall=False)
     if timed:
-        parser.add_argument("--together", action="store_true", help=TOGETHER)
+        parser.add_argument("--wall", action="store_true", help=WALL)
     args = parser.parse_args()
     if unknown := set(args.sections) - set(known):
         parser.error(f"no section {min(unknown)}; there are: {', '.join(known)}")
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     only = args.only.split(",") if args.only else []
-    choices = Choices(args.runs, args.allocator, only, args.together, page.parent if args.write else None)
+    choices = Choices(args.runs, args.allocator, only, args.wall, page.parent if args.write else None)
     print(output.machine())
     failed = False
     for name in args.sections or known:

@@ -1,6 +1,7 @@
-"""Times commands on several allocators, interleaved, so that a drift of the machine hits all alike."""
+"""Times commands on several allocators, so that the machine's noise hits all alike."""
 
 import os
+import queue
 import statistics
 import subprocess
 import sys
@@ -47,39 +48,77 @@ def interleave(
     return samples
 
 
-def run_once(allocator: Allocator, command: list[str], together: bool) -> tuple[Cost, bytes] | None:
+def run_once(allocator: Allocator, command: list[str], core: int | None) -> tuple[Cost, bytes] | None:
+    """The cost and the output. On one core the time is processor time, and otherwise that of the clock."""
     # A child of this process would inherit Python's own peak, hence time(1).
-    with tempfile.NamedTemporaryFile("r") as usage:
-        wrapper = ["/usr/bin/time", "-f", "%M %U %S", "-o", usage.name, "timeout", "600"]
+    with tempfile.NamedTemporaryFile("r") as peak, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        wrapper = ["/usr/bin/time", "-f", "%M", "-o", peak.name, "timeout", "600"]
         words = [*wrapper, *allocator.command(["PYTHONMALLOC=malloc", *command])]
-        if together:
-            words = pinned(CORES[0], words)
         start = time.perf_counter()
-        done = subprocess.run(words, check=False, stdin=subprocess.DEVNULL, capture_output=True)
-        elapsed = time.perf_counter() - start
-        errors = done.stderr.decode(errors="replace")
-        if done.returncode or REPORT in errors:
-            allocator.explain(command, f"status {done.returncode}: {errors}")
+        child = subprocess.Popen(
+            words if core is None else pinned(core, words), stdin=subprocess.DEVNULL, stdout=out, stderr=err
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start if core is None else usage.ru_utime + usage.ru_stime
+        child.returncode = os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        err.seek(0)
+        errors = err.read().decode(errors="replace")
+        if child.returncode or REPORT in errors:
+            allocator.explain(command, f"status {child.returncode}: {errors}")
             return None
-        peak, user, system = map(float, usage.read().split())
-        return Cost(user + system if together else elapsed, peak / 1024), done.stdout
+        return Cost(seconds, int(peak.read()) / 1024), out.read()
 
 
 def costs(
-    title: str, command: list[str], allocators: list[Allocator], runs: int, together: bool
+    title: str, command: list[str], allocators: list[Allocator], runs: int, paired: bool
 ) -> dict[Allocator, Cost]:
-    warm_up = run_once(Allocator("glibc"), command, together)
+    """The first allocator is the base of the pairs."""
+    warm_up = run_once(Allocator("glibc"), command, None)
     if warm_up is None:
         sys.exit(f"{title} fails on glibc: is {command[0]} installed?")
 
-    def measure(allocator: Allocator) -> Cost | None:
-        result = run_once(allocator, command, together)
+    def measure(allocator: Allocator, core: int | None = None) -> Cost | None:
+        result = run_once(allocator, command, core)
         if result and result[1] != warm_up[1]:
             allocator.explain(command, "its output differs from that on glibc")
             return None
         return result[0] if result else None
 
-    return summarize(interleave(title, allocators, runs, measure, together))
+    if paired:
+        return in_pairs(title, allocators, runs, measure)
+    return summarize(interleave(title, allocators, runs, measure))
+
+
+def in_pairs(
+    title: str, allocators: list[Allocator], runs: int, measure: Callable[[Allocator, int], Cost | None]
+) -> dict[Allocator, Cost]:
+    """Each run of a rival shares a core with one of the base. Its cost is the base's, times the median ratio."""
+    base, *rivals = allocators
+    alone = measure(base, CORES[0])
+    if alone is None:
+        return {}
+    idle_cores: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for core in CORES:
+        idle_cores.put(core)
+
+    def ratio(rival: Allocator) -> Cost | None:
+        core = idle_cores.get()
+        with ThreadPoolExecutor(2) as pair:
+            its, bases = pair.map(measure, (rival, base), (core, core))
+        idle_cores.put(core)
+        return its.over(bases) if its and bases else None
+
+    progress(f"{title}: {runs * len(rivals)} pairs")
+    with ThreadPoolExecutor(len(CORES)) as pool:
+        pending = {rival: [pool.submit(ratio, rival) for _ in range(runs)] for rival in rivals}
+    found = {base: alone}
+    for rival, futures in pending.items():
+        ratios = [it for future in futures if (it := future.result())]
+        if len(ratios) == runs:
+            slower, larger = map(statistics.median, zip(*ratios, strict=True))
+            found[rival] = Cost(alone.time * slower, alone.memory * larger)
+    return found
 
 
 def summarize(results: dict[Allocator, list[Cost]]) -> dict[Allocator, Cost]:

@@ -19,13 +19,12 @@ const READS: [&str; 4] = [
     "memmove_chk from",
 ];
 const SIZES: [i64; 3] = [10, 5000, 1 << 20];
-const OPTIONS: [&str; 9] = [
+const OPTIONS: [&str; 8] = [
     "",
     "check_copies=exact",
     "preset=fast",
     "preset=strict",
     "sample=10",
-    "metadata=pkey",
     "sweep=on",
     "check_copies=off",
     "allocator=system",
@@ -92,7 +91,6 @@ fn the_option_decides() {
     for options in [
         "preset=fast,check_copies=on",
         "preset=strict",
-        "metadata=pkey",
         "metadata=server",
     ] {
         overflows(options).dies(SIGABRT, "tried to write");
@@ -127,10 +125,16 @@ fn correct_copies_pass() {
     for options in OPTIONS {
         let passed = case("copies_correctly").options(options);
         let passed = passed.succeeds();
-        assert!(!passed.stderr.contains("tried to"), "{passed}");
-        assert!(passed.stderr.is_empty() || options == "metadata=pkey");
+        assert_eq!(passed.stderr, "");
     }
     case("maps_where_a_block_was").succeeds();
+}
+
+#[needs::test(keys)]
+fn copies_are_checked_under_a_protection_key() {
+    case("copies_correctly").options("metadata=pkey").succeeds();
+    let overflow = touches(10, 0, 11, "memset").options("metadata=pkey");
+    overflow.dies(SIGABRT, "tried to write");
 }
 
 /// Preloading `other` before guarder, and after it.

@@ -179,14 +179,16 @@ fn a_report_with_nowhere_to_go_is_counted() {
     assert_eq!(status["lost_reports"], 1);
 }
 
+#[track_caller]
+fn expect(outcome: Outcome, status: i32, message: &str) {
+    assert!(
+        outcome.status.code() == Some(status) && outcome.stderr.contains(message),
+        "{outcome}"
+    );
+}
+
 #[test]
 fn each_failure_names_its_cause() {
-    let expect = |outcome: Outcome, status, message| {
-        assert!(
-            outcome.status.code() == Some(status) && outcome.stderr.contains(message),
-            "{outcome}"
-        );
-    };
     expect(
         guarder(&["--status", "99999999"]).output(),
         1,

@@ -125,7 +125,6 @@ fn it_holds_with_every_other_mode() {
         "sites=exact",
         "sample=10",
         "metadata=server",
-        "metadata=pkey",
         "on_error=log,quarantine=off,wipe=off",
     ] {
         passes("holds_among_threads", &SIZES, options);
@@ -134,6 +133,12 @@ fn it_holds_with_every_other_mode() {
     }
     let snug = "preset=debug,guard_side=after,guard_align=1";
     passes("just_past_the_end", &[8 << 20], snug);
+}
+
+#[needs::test(native, keys)]
+fn it_holds_under_a_protection_key() {
+    passes("holds_among_threads", &SIZES, "metadata=pkey");
+    passes("forks", &[1000], "metadata=pkey");
 }
 
 #[needs::test(native)]

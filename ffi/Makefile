@@ -10,7 +10,7 @@ NM ?= nm
 OBJCOPY ?= objcopy
 MAINTAINER ?= guarder maintainers
 
-# A folder of its own, since these libraries differ from those of a plain `cargo build`.
+# A folder of its own, since the installed library has a soname, and one in `target/release` must not.
 OUT ?= ../target/install
 
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
@@ -56,6 +56,8 @@ install: all
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/guarder.h
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/man/man1" $(OUT)/guarder.1
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/guarder" ../docs/*
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/guarder/examples" ../examples/*.*
+	sed -i 's|](\.\./examples/|](examples/|g' "$(DESTDIR)$(PREFIX)"/share/doc/guarder/*.md
 	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/$(soname) $(OUT)/libguarder.a
 	ln -sf $(soname) "$(DESTDIR)$(LIBDIR)/libguarder.so"
 	$(call install_template,pkgconfig,guarder.pc)

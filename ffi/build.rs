@@ -31,16 +31,14 @@ fn main() {
     if target_has("ARCH", "x86_64") {
         link_with("-z,shstk");
     }
-    // See `src/unhooked.rs`.
+    // See `src/calls/unhooked.rs`.
     wrap(&["memcpy", "memmove", "memset", "bcmp", "strlen"]);
     // The `libc` crate leaves this to `std` on musl, and wherever the launcher is built too.
     link_with("-lc");
     if target_has("ENV", "musl") {
         return;
     }
-    // See `src/threads.rs`.
     wrap(&["pthread_key_create", "pthread_key_delete"]);
     wrap(&["pthread_setspecific", "pthread_getcpuclockid"]);
-    // See `src/unhooked.rs`.
     wrap(&["getauxval"]);
 }

@@ -179,9 +179,8 @@ fn the_archive_leaves_copies_to_libc() {
 }
 
 #[test]
-fn no_stray_write_can_redirect_a_copy() {
-    for options in ["", "check_copies=off"] {
-        let targets = case("targets_are_read_only");
-        targets.options(options).succeeds();
+fn no_stray_write_can_redirect_a_call() {
+    for function in ["memmove", "read", "dlopen", "pthread_setspecific"] {
+        case("targets_are_read_only").arg(function).succeeds();
     }
 }

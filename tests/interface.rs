@@ -125,13 +125,17 @@ fn the_library_exports_its_interface_and_nothing_else() {
         malloc calloc realloc reallocarray free free_sized free_aligned_sized cfree
         aligned_alloc memalign posix_memalign valloc pvalloc malloc_usable_size
         mlockall malloc_trim mallopt mallinfo mallinfo2 malloc_info malloc_stats
-        memcpy memmove memset __memcpy_chk __memmove_chk __memset_chk
+        dlopen dlmopen dlsym dlvsym
         __libc_malloc __libc_calloc __libc_realloc __libc_free __libc_memalign
         __libc_valloc __libc_pvalloc __libc_mallinfo __libc_mallopt";
     let header = include_str!("../ffi/include/guarder.h");
     let declared = (header.split([' ', '*']))
         .filter_map(|word| Some(word.split_once('(')?.0))
         .filter(|name| name.starts_with("guarder_"));
+    let checked = support::scenario("calls.c", "lists_functions")
+        .succeeds()
+        .stdout;
+    let declared = declared.chain(checked.split_whitespace().step_by(2));
     let symbols = readelf("--dyn-syms");
     let (operators, functions): (BTreeSet<_>, BTreeSet<_>) = (symbols.lines())
         .filter(|line| line.contains(" GLOBAL ") || line.contains(" WEAK "))

@@ -40,6 +40,13 @@ fn a_deeply_bound_library_is_served_and_checked() {
 }
 
 #[test]
+fn the_next_malloc_after_a_later_library_is_ours() {
+    let preload = format!("{} {}", library().display(), plugin(&[]).display());
+    let case = scenario(PROGRAM, "a_later_library_finds_our_malloc");
+    case.env("LD_PRELOAD", preload).succeeds();
+}
+
+#[test]
 fn a_library_that_is_loaded_before_our_constructor_has_one_heap() {
     with_archive(&["-DEARLY"], OWN_BLOCK).succeeds();
 }

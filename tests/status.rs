@@ -85,12 +85,19 @@ fn preloaded_linked_and_static_programs_are_protected() {
     Running::daemon("loses_its_first_thread", "").expect(true, "serves malloc");
     let archive = support::archive();
     let archive = archive.to_str().unwrap();
-    for built in [
-        program("daemon.c").linked(),
-        program("daemon.c").flags(&[archive, "-s"]),
-        program("daemon.c").flags(&[archive, "-static", "-s"]),
+    let daemon = || program("daemon.c");
+    for (built, copies, origin) in [
+        (daemon().linked(), "on", "default"),
+        (daemon().flags(&[archive, "-s"]), "off", "unavailable"),
+        (
+            daemon().flags(&[archive, "-static", "-s"]),
+            "off",
+            "unavailable",
+        ),
     ] {
-        Running::start(Command::new(built.build()).arg("idles"), "").expect(true, "serves malloc");
+        let running = Running::start(Command::new(built.build()).arg("idles"), "");
+        let status = running.expect(true, "serves malloc");
+        assert_option(&status, "check_copies", copies, origin);
     }
 }
 
@@ -99,6 +106,8 @@ fn a_rust_program_is_protected_unless_it_is_handed_back() {
     let built = dependent("rust_daemon", "bin", &[]);
     let status = Running::start(&mut Command::new(&built), "").expect(true, "Rust code");
     assert_option(&status, "entropy", "11", "code");
+    assert_option(&status, "check_copies", "off", "unavailable");
+    assert_option(&status, "redirect_libc", "off", "unavailable");
     Running::preloaded(&built, "", "").expect(true, "serves malloc");
     Running::start(&mut Command::new(&built), "allocator=system").expect(false, "allocator=system");
 }

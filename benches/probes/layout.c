@@ -1,6 +1,7 @@
 // What the heap's layout gives away, seen from outside the allocator.
 #include <math.h>
 #include <sys/personality.h>
+#include <sys/syscall.h>
 
 #include "addresses.h"
 
@@ -31,7 +32,7 @@ static int faults(intptr_t address) {
     static int ends[2];
     char byte;
     if (!ends[1]) EXPECT(!pipe(ends));
-    return write(ends[1], (void *)address, 1) < 0 || read(ends[0], &byte, 1) < 0;
+    return syscall(SYS_write, ends[1], address, 1) < 0 || read(ends[0], &byte, 1) < 0;
 }
 
 static intptr_t *sorted_blocks(size_t count, size_t size) {

@@ -1,4 +1,4 @@
-/* What guarder offers beyond the malloc family. Link with -lguarder. */
+/* What guarder offers beyond the malloc family. Link with `pkg-config --cflags --libs guarder`. */
 #ifndef GUARDER_H
 #define GUARDER_H
 

@@ -6,7 +6,7 @@
 use guarder::raw;
 
 #[cfg(shared_library)]
-mod copies;
+mod calls;
 mod extensions;
 #[path = "../../src/malloc/mod.rs"]
 mod malloc;
@@ -15,7 +15,3 @@ mod operators;
 mod panic;
 mod reports;
 mod start;
-#[cfg(target_env = "gnu")]
-mod threads;
-#[cfg(shared_library)]
-mod unhooked;

@@ -7,10 +7,5 @@ static AT_START: extern "C" fn() = read_settings;
 /// A program's first allocation may come after it has done real work, changed its root or
 /// forbidden itself to open files.
 extern "C" fn read_settings() {
-    #[cfg(shared_library)]
-    // SAFETY: the loader runs a constructor once, after relocation.
-    unsafe {
-        crate::raw::with_constants_writable(|| crate::copies::start());
-    }
     crate::raw::read_settings();
 }

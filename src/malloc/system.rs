@@ -115,8 +115,7 @@ extern "C" fn widened_mallinfo() -> Mallinfo<usize> {
 /// The address alone does not tell. An executable that is not position-independent, and takes a
 /// function's address, makes a stub of its own the address that every module sees.
 pub(crate) fn arrives_here(name: &[u8], bound: *const ()) -> bool {
-    let winner = || exports::up_to_libc().find(|module| module.defines(name));
-    is_ours(bound) || winner().is_some_and(|module| module.is_own)
+    is_ours(bound) || exports::is_won_by_us(name)
 }
 
 /// [`arrives_here`] for `free`, worked out once.

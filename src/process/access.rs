@@ -2,9 +2,9 @@
 
 use super::runtime::Runtime;
 use super::{failure, start};
-use crate::heap::{Access, Fault, FaultKind};
+use crate::heap::{Access, Fault, FaultKind, Heap};
 use crate::settings::Copies;
-use crate::sys::pages::Span;
+use crate::sys::pages::{self, Span};
 use crate::sys::pkey::Key;
 
 /// The size that was requested. Zero for a pointer that is not the heap's, and after a report, for
@@ -38,57 +38,104 @@ pub fn object_size(pointer: *const u8) -> Option<usize> {
     runtime.heap.bytes_left(pointer as usize)
 }
 
-/// The fast path of the two checks below, for `len` bytes at each pointer. False is no verdict.
-#[inline(always)]
-pub fn surely_fit(to: *const u8, from: Option<*const u8>, len: usize) -> bool {
-    let Some(Runtime { heap, pkey, .. }) = start::started() else {
-        return true;
-    };
-    *pkey == Key::NONE
-        && heap.surely_fits(to as usize, len)
-        && match from {
-            Some(from) => heap.surely_fits(from as usize, len),
-            None => true,
+/// How the process's string, formatting and I/O calls are checked.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub(super) enum Checks {
+    /// The option is off, or there is no heap yet.
+    None,
+    Quick,
+    /// The records must be unlocked first.
+    Slow,
+}
+
+impl Checks {
+    pub fn of(runtime: &Runtime) -> Self {
+        match runtime.heap.options.check_copies {
+            Copies::Off => Self::None,
+            _ if runtime.pkey == Key::NONE => Self::Quick,
+            _ => Self::Slow,
         }
+    }
 }
 
-/// As [`check_access`], but bears a read that stays within the slot of a live block.
+/// A quick look at the heap.
+#[derive(Clone, Copy)]
+pub struct Glance(&'static Heap);
+
+impl Glance {
+    /// Whether so many bytes from that start stay within their block. False is no verdict.
+    #[inline(always)]
+    pub fn holds(self, (start, len): (usize, usize)) -> bool {
+        self.0.surely_fits(start, len)
+    }
+}
+
+/// The fast path of the checks below. False is no verdict.
+#[inline(always)]
+pub fn surely_fit(ranges_fit: impl FnOnce(Glance) -> bool) -> bool {
+    match start::checks() {
+        // SAFETY: only a runtime has checks.
+        checks if checks == Checks::Quick as u8 => {
+            ranges_fit(Glance(unsafe { &start::assume_started().heap }))
+        }
+        checks => checks == Checks::None as u8,
+    }
+}
+
+/// The bytes left in the block at `start`, if they are fewer than `len` and calls are checked.
 #[inline(never)]
-pub fn check_copy(pointer: *const u8, len: usize, access: Access) -> usize {
-    let is_harmless = start::started().is_none_or(|runtime| {
-        let (_unlocked, heap, start) = (runtime.unlock(), &runtime.heap, pointer as usize);
-        let is_lenient = heap.options.check_copies != Copies::Exact;
-        heap.surely_fits(start, len)
-            || (is_lenient && heap.is_harmless(Span { start, len }, access))
+pub fn shortfall((start, len): (usize, usize)) -> Option<usize> {
+    let is_checked = len > 0 && start::checks() != Checks::None as u8;
+    is_checked
+        .then(|| object_size(start as _))?
+        .filter(|&left| left < len)
+}
+
+/// As [`check_access`], but bears a read that stays within the slot of a live block, unless
+/// `check_copies` is `exact`.
+pub fn check_copy(start: usize, len: usize, access: Access) -> usize {
+    let is_borne = start::started().is_some_and(|runtime| {
+        access == Access::Read
+            && runtime.heap.options.check_copies != Copies::Exact
+            && stays_in_slot(runtime, start, len)
     });
-    if is_harmless {
-        len
-    } else {
-        check_access(pointer, len, access)
+    match is_borne {
+        true => len,
+        false => check_access(start, len, access),
     }
 }
 
-/// Reports an access of `len` bytes that leaves its block. Returns how many of them are in order.
+/// Reports an access of `len` bytes that leaves its block. Returns how many of them to touch: under
+/// `on_error=log`, all if they harm no other block, and otherwise those within the block.
 #[inline(never)]
-pub fn check_access(pointer: *const u8, len: usize, access: Access) -> usize {
-    let left = if len == 0 {
-        0
-    } else {
-        object_size(pointer).unwrap_or(len).min(len)
-    };
-    if left < len {
-        report_access(pointer as usize, len, left, access);
-    }
-    left
+pub fn check_access(start: usize, len: usize, access: Access) -> usize {
+    shortfall((start, len))
+        .and_then(|left| report_access(start, len, left, access))
+        .unwrap_or(len)
 }
 
 #[cold]
 #[inline(never)]
-fn report_access(start: usize, len: usize, left: usize, access: Access) -> Option<()> {
+fn report_access(start: usize, len: usize, left: usize, access: Access) -> Option<usize> {
     let runtime = start::started()?;
     let _unlocked = runtime.unlock();
     let mut fault = runtime.heap.explain(start + left)?;
     (fault.access, fault.requested) = (Some(access), Some(start..start.saturating_add(len)));
     failure::handle(runtime, &fault);
-    Some(())
+    Some(if stays_in_slot(runtime, start, len) {
+        len
+    } else {
+        left
+    })
+}
+
+fn stays_in_slot(runtime: &Runtime, start: usize, len: usize) -> bool {
+    let _unlocked = runtime.unlock();
+    runtime.heap.is_harmless(Span { start, len }, Access::Read)
+}
+
+/// Whether reading `address` would succeed.
+pub fn is_readable(address: usize) -> bool {
+    pages::is_readable(address)
 }

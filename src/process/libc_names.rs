@@ -11,13 +11,17 @@ const NAMES: &[u8] = b"malloc calloc realloc free cfree free_sized free_aligned_
     __libc_malloc __libc_calloc __libc_realloc __libc_free \
     __libc_memalign __libc_valloc __libc_pvalloc";
 
-/// Points libc's names at our functions: all of them or none, and only if the program's `malloc`
-/// is ours anyway.
+/// Taking over dirties a dozen of libc's pages, for the sake of code that only these four functions
+/// can reach. So it is left to their first call, if that will come to us.
+pub(super) fn can_wait() -> bool {
+    let mut names = b"dlopen dlmopen dlsym dlvsym".split(|&byte| byte == b' ');
+    names.all(exports::is_won_by_us)
+}
+
+/// Points libc's names at our functions: all of them or none.
 pub(super) fn take_over() -> Option<()> {
-    // musl has no deep binding, and calls some of these names for blocks of its own.
-    let libc = exports::up_to_libc().find(|module| module.is_libc && cfg!(target_env = "gnu"))?;
-    let first = exports::up_to_libc().find(|module| module.defines(b"malloc"));
-    let ours = first.filter(|module| module.is_own)?;
+    let libc = exports::up_to_libc().find(|module| module.is_libc)?;
+    let ours = exports::up_to_libc().find(|module| module.is_own)?;
     let names = || {
         NAMES
             .split(|&byte| byte == b' ')

@@ -6,7 +6,9 @@
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::Acquire;
 
-pub use super::access::{check_access, check_copy, object_size, surely_fit, usable_size};
+pub use super::access::{
+    Glance, check_access, check_copy, is_readable, object_size, shortfall, surely_fit, usable_size,
+};
 pub use super::fast;
 use super::runtime::Runtime;
 use super::{failure, history, partition, start, thread};
@@ -15,23 +17,23 @@ use crate::heap::Cache;
 pub use crate::heap::slot::Family;
 pub use crate::heap::{Access, Claim, Request, Totals};
 pub use crate::modes::sites::Caller;
-use crate::settings::{Allocator, Copies, Options};
-pub use crate::sys::exports;
+use crate::settings::Options;
 pub use crate::sys::module::with_constants_writable;
+pub use crate::sys::{Scratch, exports, syscall};
 
 /// What a heap that C code starts is built on.
 static BASE: Options = Options::new();
 
-/// Reads the options and takes over libc's names now, rather than at the first call. A mistake in
+/// Reads the options now, rather than at the first call. A mistake in
 /// the options ends the process.
 pub fn read_settings() {
     _ = start::settle(&BASE);
 }
 
-/// Whether copies are to be checked. This does not make the heap.
-pub fn checks_copies() -> bool {
-    let options = start::settle(&BASE);
-    options.allocator != Allocator::System && options.check_copies != Copies::Off
+/// Points libc's names of the `malloc` family at ours, if that is wanted and not yet done. A front
+/// end that wins the loader's functions must call this before it passes any of them on.
+pub fn take_over_libc_names() {
+    start::take_over_libc_names(&BASE);
 }
 
 /// Whether the program is to use the system's allocator.

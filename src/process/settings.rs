@@ -3,7 +3,7 @@
 use core::fmt::{self, Write};
 
 use crate::diagnose::status;
-use crate::settings::{FILE, Help, LONGEST_FILE, Metadata, Options, Settings};
+use crate::settings::{Abilities, FILE, Help, LONGEST_FILE, Metadata, Options, Settings};
 use crate::sys::file::{self, File};
 use crate::sys::pkey::Key;
 use crate::sys::{self, Errno, Lock, Output, Snapshot, environment, exports, logging};
@@ -22,7 +22,13 @@ pub(super) fn get(base: &Options) -> Options {
         if settings.options.log_path.is_relative() {
             anchor_log(&mut settings.options);
         }
-        status::publish(&settings, is_malloc());
+        let is_malloc = is_malloc();
+        settings.keep_to(&Abilities {
+            check_copies: cfg!(feature = "serves-libc") && replaces_copies(),
+            // musl has no deep binding, and calls some of its names for blocks of its own.
+            redirect_libc: is_malloc && cfg!(target_env = "gnu"),
+        });
+        status::publish(&settings, is_malloc);
         settings.options
     })
 }
@@ -54,6 +60,12 @@ fn is_malloc() -> bool {
             .find(|module| module.defines(b"malloc"))
             // A static program has no list of modules, and only one `malloc`.
             .is_none_or(|module| module.is_own)
+}
+
+/// Only `libguarder.so` has these, and they are of no use behind libc's. A program's own `memcpy`
+/// may precede them, and pass its calls on.
+fn replaces_copies() -> bool {
+    exports::up_to_libc().any(|module| module.is_own && module.defines(b"__memcpy_chk"))
 }
 
 /// A mistake is skipped: it would otherwise stop every program, the editor included.

@@ -5,11 +5,12 @@ use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8};
 
+use super::access::Checks;
 use super::runtime::Runtime;
 use super::{fork, libc_names, log, settings, thread};
 use crate::settings::{Allocator, Options};
 use crate::sys::pages::{self, Access, Span};
-use crate::sys::{Lock, entropy, signal};
+use crate::sys::{Lock, entropy, is_locking, signal};
 
 const UNSTARTED: u8 = 0;
 const STARTED: u8 = 1;
@@ -21,6 +22,8 @@ const HANDS_BACK: u8 = 2;
 struct Root {
     runtime: UnsafeCell<MaybeUninit<Runtime>>,
     state: AtomicU8,
+    /// A [`Checks`].
+    checks: AtomicU8,
 }
 
 // SAFETY: the runtime is written under `STARTING`, and read only once the state says so.
@@ -29,6 +32,7 @@ unsafe impl Sync for Root {}
 static ROOT: Root = Root {
     runtime: UnsafeCell::new(MaybeUninit::uninit()),
     state: AtomicU8::new(UNSTARTED),
+    checks: AtomicU8::new(Checks::None as u8),
 };
 /// Held while the heap is made, and across `fork`.
 pub(super) static STARTING: Lock<()> = Lock::new(());
@@ -62,6 +66,12 @@ pub(super) unsafe fn assume_started() -> &'static Runtime {
     unsafe { (*ROOT.runtime.get()).assume_init_ref() }
 }
 
+/// A [`Checks`].
+#[inline(always)]
+pub(super) fn checks() -> u8 {
+    ROOT.checks.load(Acquire)
+}
+
 /// The runtime, made with `base` and the environment if this is the first call. `None` if there is
 /// no memory for it, or if the program is to use the system's allocator.
 #[inline(always)]
@@ -84,6 +94,7 @@ pub(super) fn hands_back(base: &Options) -> bool {
 pub(super) unsafe fn forget() {
     // SAFETY: the pages are the root's alone.
     if unsafe { pages::protect(root_pages(), Access::ReadWrite) }.is_ok() {
+        ROOT.checks.store(Checks::None as u8, Release);
         ROOT.state.store(UNSTARTED, Release);
     }
 }
@@ -98,11 +109,23 @@ pub(super) fn root_pages() -> Span {
 pub(super) fn settle(base: &Options) -> Options {
     static DONE: AtomicBool = AtomicBool::new(false);
     let options = settings::get(base);
-    let serves_libc = cfg!(feature = "serves-libc") && options.allocator != Allocator::System;
-    if serves_libc && options.redirect_libc && !DONE.swap(true, Relaxed) {
+    if options.redirect_libc && !DONE.swap(true, Relaxed) && !libc_names::can_wait() {
         libc_names::take_over();
     }
     options
+}
+
+pub(super) fn take_over_libc_names(base: &Options) {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    // A hook that the allocator itself has entered may be looking for its next function.
+    if !DONE.load(Acquire) && !is_locking() {
+        // A second thread must wait for the new names, and a `fork` must not come between them.
+        let _starting = STARTING.lock();
+        if !DONE.load(Relaxed) && settle(base).redirect_libc && libc_names::can_wait() {
+            libc_names::take_over();
+        }
+        DONE.store(true, Release);
+    }
 }
 
 #[cold]
@@ -140,6 +163,8 @@ fn make(base: &Options) -> Option<()> {
         state = STARTED;
     }
     ROOT.state.store(state, Release);
+    ROOT.checks
+        .store(started().map_or(Checks::None, Checks::of) as u8, Release);
     // SAFETY: the pages are the root's alone, and only `forget` writes them again.
     unsafe { pages::protect(root_pages(), Access::Read) }.ok()
 }

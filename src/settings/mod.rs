@@ -14,7 +14,7 @@ mod types;
 mod value;
 
 pub(crate) use config::{FILE, LONGEST_FILE};
-pub(crate) use origin::{Origin, Settings};
+pub(crate) use origin::{Abilities, Origin, Settings};
 pub(crate) use table::Help;
 pub(crate) use types::{Allocator, Copies, Destination, LogPath, Ratio, Wipe};
 pub use types::{GuardSide, LogFormat, Metadata, OnError, Quarantine, Sites};

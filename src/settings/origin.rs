@@ -2,10 +2,10 @@
 
 use core::fmt;
 
-use super::Options;
 use super::parse::{self, Setting};
 use super::shown::Shown;
 use super::table::TABLE;
+use super::{Allocator, Copies, Options};
 
 /// The last place that named an option, or that changed it by naming a preset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub(crate) enum Origin {
     Code,
     File,
     Environment,
+    /// It is off, whatever was asked, because this process cannot have it.
+    Unavailable,
 }
 
 impl Origin {
@@ -23,8 +25,15 @@ impl Origin {
             Self::Code => "code",
             Self::File => "file",
             Self::Environment => "environment",
+            Self::Unavailable => "unavailable",
         }
     }
+}
+
+/// The options that the way guarder is linked may rule out.
+pub(crate) struct Abilities {
+    pub check_copies: bool,
+    pub redirect_libc: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +60,16 @@ impl Settings {
     ) -> Result<(), impl fmt::Display + fmt::Debug + use<'a>> {
         parse::check(text)
             .map(|_| self.apply(|| parse::settings(text).flatten(), Origin::Environment))
+    }
+
+    /// Turns off what cannot be in force.
+    pub fn keep_to(&mut self, abilities: &Abilities) {
+        let (before, is_serving) = (self.options, self.options.allocator != Allocator::System);
+        if !(is_serving && abilities.check_copies) {
+            self.options.check_copies = Copies::Off;
+        }
+        self.options.redirect_libc &= is_serving && abilities.redirect_libc;
+        self.note_changes(&before, Origin::Unavailable);
     }
 
     pub fn is_default(&self) -> bool {

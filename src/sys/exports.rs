@@ -1,20 +1,23 @@
 //! The tables in which the loader looks up what a module exports.
 
-use core::ffi::{CStr, c_char, c_ulong};
+use core::ffi::{c_char, c_ulong};
 use core::iter;
 use core::mem::transmute;
 
 use libc::Elf64_Sym;
 
-use super::link_map::{LinkMap, dynamic_entry};
+use super::link_map::{LinkMap, dynamic_entries};
 use super::pages::{self, Access, Span};
 use super::weak::weak;
 
 const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
+const DT_SONAME: usize = 14;
 const DT_JMPREL: usize = 23;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
+const DT_VERSYM: usize = 0x6fff_fff0;
+const DT_VERDEF: usize = 0x6fff_fffc;
 const SHN_UNDEF: u16 = 0;
 const STT_GNU_IFUNC: u8 = 10;
 
@@ -22,8 +25,12 @@ const STT_GNU_IFUNC: u8 = 10;
 /// None in a static program.
 pub fn up_to_libc() -> impl Iterator<Item = Exports> {
     // SAFETY: a program with a shared libc loads it at start, and so all that precedes it.
-    let maps = LinkMap::linked_program().map(|first| unsafe { first.onwards(LinkMap::is_libc) });
-    maps.into_iter().flatten().filter_map(Exports::listed)
+    let (mut modules, mut is_over) = (unsafe { all() }, false);
+    iter::from_fn(move || {
+        let module = (!is_over).then(|| modules.next())??;
+        is_over = module.is_libc;
+        Some(module)
+    })
 }
 
 /// Every module, in that order.
@@ -31,9 +38,25 @@ pub fn up_to_libc() -> impl Iterator<Item = Exports> {
 /// # Safety
 /// None is unloaded while this is in use.
 pub unsafe fn all() -> impl Iterator<Item = Exports> {
-    // SAFETY: the caller's promise.
-    let maps = LinkMap::linked_program().map(|first| unsafe { first.onwards(|_| false) });
-    maps.into_iter().flatten().filter_map(Exports::listed)
+    let mut next = LinkMap::linked_program();
+    iter::from_fn(move || {
+        // SAFETY: the caller's promise.
+        unsafe {
+            loop {
+                let map = next?;
+                next = map.next.as_ref();
+                if let Some(exports) = Exports::of(map.bias, map.dynamic_section) {
+                    return Some(exports);
+                }
+            }
+        }
+    })
+}
+
+/// Whether the first definition of that name is in the module of this code.
+pub fn is_won_by_us(name: &[u8]) -> bool {
+    let ours = |module: Exports| module.defines(name).then_some(module.is_own);
+    up_to_libc().find_map(ours) == Some(true)
 }
 
 /// The definition that wins a name of the C library's, if this version of it has one.
@@ -44,78 +67,156 @@ pub fn find(name: &[u8]) -> Option<usize> {
     up_to_libc().find_map(|module| module.address(name))
 }
 
+/// A symbol's name with its hash, for those who ask many modules or hash at compile time.
+#[derive(Clone, Copy)]
+pub struct Name<'a> {
+    /// Without a NUL.
+    pub text: &'a [u8],
+    /// That of [`Name::new`]. With any other, nothing is found.
+    pub hash: u32,
+}
+
+impl<'a> Name<'a> {
+    /// Hashes it as GNU's tables do.
+    pub const fn new(text: &'a [u8]) -> Self {
+        let (mut hash, mut rest) = (5381_u32, text);
+        while let [byte, later @ ..] = rest {
+            (hash, rest) = (hash.wrapping_mul(33).wrapping_add(*byte as u32), later);
+        }
+        Self { text, hash }
+    }
+}
+
 /// What one module exports. Valid until it is unloaded.
 pub struct Exports {
     /// Whether the module is that of this code.
     pub is_own: bool,
-    /// Whether it is the C library.
+    /// Whether it is the C library, whatever its file is called.
     pub is_libc: bool,
     bias: usize,
-    index: Index,
-    symbols: *mut Elf64_Sym,
-    names: *const c_char,
-    /// The last of the tables that a linker puts before a module's code.
-    call_relocations: Option<usize>,
+    tables: Tables,
 }
 
-/// The two kinds of hash table.
-enum Index {
-    Gnu(*const u32),
-    SystemV(*const u32),
+/// Addresses from the dynamic section. A table that the module lacks is null.
+#[derive(Default)]
+struct Tables {
+    gnu_hash: *const u32,
+    old_hash: *const u32,
+    symbols: *mut Elf64_Sym,
+    names: *const c_char,
+    /// The number of each symbol's version.
+    version_numbers: *const u16,
+    versions: *const Version,
+    /// The last of the tables that a linker puts before a module's code.
+    call_relocations: usize,
+}
+
+/// `Elf64_Verdef`. The distances are in bytes from its start.
+#[repr(C)]
+struct Version {
+    format_and_flags: u32,
+    number: u16,
+    name_count: u16,
+    hash: u32,
+    distance_to_name: u32,
+    distance_to_next: u32,
 }
 
 impl Exports {
-    fn listed(map: &LinkMap) -> Option<Self> {
-        // SAFETY: the loader describes a loaded module.
-        let exports = unsafe { Self::of(map.bias, map.dynamic_section) }?;
-        Some(Self {
-            is_libc: map.is_libc(),
-            ..exports
-        })
-    }
-
     /// # Safety
     /// The addresses are those of a loaded module.
     pub unsafe fn of(bias: usize, dynamic_section: usize) -> Option<Self> {
-        let address = |tag| {
-            // SAFETY: the caller's promise.
-            let value = unsafe { dynamic_entry(dynamic_section, tag) }?;
-            // The loader adds the bias itself only if the section is writable.
-            let readings = [value, value.wrapping_add(bias)].into_iter();
-            readings.min_by_key(|address| address.abs_diff(dynamic_section))
+        // The loader adds the bias itself only to some entries, and only if the section is writable.
+        let address = |value: usize| {
+            let readings = [value, value.wrapping_add(bias)];
+            let [plain, biased] = readings.map(|address| address.abs_diff(dynamic_section));
+            readings[usize::from(biased < plain)]
+        };
+        let (mut tables, mut own_name) = (Tables::default(), 0);
+        // SAFETY: the caller's promise.
+        for [tag, value] in unsafe { dynamic_entries(dynamic_section) } {
+            match tag {
+                DT_GNU_HASH => tables.gnu_hash = address(value) as _,
+                DT_HASH => tables.old_hash = address(value) as _,
+                DT_SYMTAB => tables.symbols = address(value) as _,
+                DT_STRTAB => tables.names = address(value) as _,
+                DT_VERSYM => tables.version_numbers = address(value) as _,
+                DT_VERDEF => tables.versions = address(value) as _,
+                DT_JMPREL => tables.call_relocations = address(value),
+                DT_SONAME => own_name = value,
+                _ => {}
+            }
+        }
+        let has_index = !tables.gnu_hash.is_null() || !tables.old_hash.is_null();
+        if !has_index || tables.symbols.is_null() || tables.names.is_null() {
+            return None;
+        }
+        let is_libc = match cfg!(target_env = "musl") {
+            // Its name differs from system to system. A linker puts code before the dynamic section.
+            true => (bias..dynamic_section).contains(&weak!("__libc_start_main")),
+            // SAFETY: the offset is the module's own, or that of the empty name.
+            false => unsafe { tables.after(own_name, b"libc.so.6") == Some(0) },
         };
         Some(Self {
             is_own: dynamic_section == weak!("_DYNAMIC"),
-            is_libc: false,
+            is_libc,
             bias,
-            index: match address(DT_GNU_HASH) {
-                Some(table) => Index::Gnu(table as _),
-                None => Index::SystemV(address(DT_HASH)? as _),
-            },
-            symbols: address(DT_SYMTAB)? as _,
-            names: address(DT_STRTAB)? as _,
-            call_relocations: address(DT_JMPREL),
+            tables,
         })
     }
 
     /// Whether the module has a definition of that name.
     pub fn defines(&self, name: &[u8]) -> bool {
-        self.definition(name).is_some()
+        self.definition(Name::new(name)).is_some()
     }
 
     /// The address that the loader would bind that name to.
     pub fn address(&self, name: &[u8]) -> Option<usize> {
-        // SAFETY: the symbol is in the table.
-        let symbol = unsafe { self.definition(name)?.read() };
+        Some(self.address_of(self.definition(Name::new(name))?))
+    }
+
+    /// The same, for a caller that was linked to the C library's function of that name. The loader
+    /// passes over a definition that has another library's version.
+    #[inline]
+    pub fn address_for_libc(&self, name: Name) -> Option<usize> {
+        let index = self.definition(name)?;
+        (self.is_libc || !self.has_foreign_version(index)).then(|| self.address_of(index))
+    }
+
+    fn address_of(&self, index: usize) -> usize {
+        // SAFETY: the index came from `definition`.
+        let symbol = unsafe { self.tables.symbols.add(index).read() };
         let address = self.bias.wrapping_add(symbol.st_value as usize);
         if symbol.st_info & 0xf != STT_GNU_IFUNC {
-            return Some(address);
+            return address;
         }
         // SAFETY: such a symbol is a function that chooses the definition, given these features.
-        Some(unsafe {
+        unsafe {
             let choose = transmute::<usize, extern "C" fn(c_ulong) -> usize>(address);
             choose(libc::getauxval(libc::AT_HWCAP))
-        })
+        }
+    }
+
+    #[cold]
+    fn has_foreign_version(&self, index: usize) -> bool {
+        /// Lower numbers mean that the symbol has no version.
+        const FIRST_NAMED: u16 = 2;
+        let mut version = self.tables.versions;
+        if version.is_null() || cfg!(target_env = "musl") {
+            return false;
+        }
+        // SAFETY: a module that defines versions has a number for each symbol, and each version
+        // leads to its name and to the next.
+        unsafe {
+            let number = *self.tables.version_numbers.add(index) & 0x7fff;
+            while (*version).number != number && (*version).distance_to_next != 0 {
+                version = version.byte_add((*version).distance_to_next as usize);
+            }
+            let name = *version
+                .byte_add((*version).distance_to_name as usize)
+                .cast::<u32>();
+            number >= FIRST_NAMED && self.tables.after(name as usize, b"GLIBC_").is_none()
+        }
     }
 
     /// Gives functions new addresses, for whoever looks them up from now on.
@@ -131,8 +232,9 @@ impl Exports {
         unsafe {
             pages::protect(pages, Access::ReadWrite).ok()?;
             for (name, address) in functions {
-                if let Some(symbol) = self.definition(name) {
-                    (*symbol).st_value = address.wrapping_sub(self.bias) as u64;
+                if let Some(index) = self.definition(Name::new(name)) {
+                    (*self.tables.symbols.add(index)).st_value =
+                        address.wrapping_sub(self.bias) as u64;
                 }
             }
             pages::protect(pages, Access::Read).ok()
@@ -141,37 +243,52 @@ impl Exports {
 
     /// The pages of the symbols, if they hold nothing but read-only tables.
     fn symbol_pages(&self) -> Option<Span> {
-        let symbols = Span::between(self.symbols as usize, self.names as usize);
+        let symbols = Span::between(self.tables.symbols as usize, self.tables.names as usize);
         let pages = symbols.outer_pages(pages::page_size());
-        (symbols.len > 0 && pages.end() <= self.call_relocations?).then_some(pages)
+        (symbols.len > 0 && pages.end() <= self.tables.call_relocations).then_some(pages)
     }
 
-    fn definition(&self, name: &[u8]) -> Option<*mut Elf64_Sym> {
+    /// The index of the symbol that defines that name.
+    #[inline(never)]
+    fn definition(&self, name: Name) -> Option<usize> {
+        let tables = &self.tables;
         // SAFETY: the module is loaded, and its tables are as the loader trusts them to be.
         unsafe {
-            let defined = |index: u32| {
-                let symbol = self.symbols.add(index as usize);
-                let own_name = CStr::from_ptr(self.names.add((*symbol).st_name as usize));
-                ((*symbol).st_shndx != SHN_UNDEF && own_name.to_bytes() == name).then_some(symbol)
+            let is_definition = |&index: &usize| {
+                let symbol = &*tables.symbols.add(index);
+                symbol.st_shndx != SHN_UNDEF
+                    && tables.after(symbol.st_name as usize, name.text) == Some(0)
             };
-            match self.index {
-                Index::Gnu(table) => with_the_hash_of(name, table).find_map(defined),
+            match tables.gnu_hash.is_null() {
+                false => with_hash(name.hash, tables.gnu_hash).find(is_definition),
                 // These are rare. The second word counts the symbols.
-                Index::SystemV(table) => (0..*table.add(1)).find_map(defined),
+                true => (0..*tables.old_hash.add(1) as usize).find(is_definition),
             }
         }
     }
 }
 
-/// The indices of the symbols that may have that name.
+impl Tables {
+    /// The byte that follows `prefix` in the name at `offset`, if that name begins so.
+    ///
+    /// # Safety
+    /// The offset is that of a name, and `prefix` holds no NUL.
+    #[inline(always)]
+    unsafe fn after(&self, offset: usize, prefix: &[u8]) -> Option<u8> {
+        // SAFETY: each byte that is read follows one that was not the NUL.
+        let byte = |at| unsafe { *self.names.add(offset + at).cast::<u8>() };
+        let begins_so = (0..prefix.len()).all(|at| byte(at) == prefix[at]);
+        begins_so.then(|| byte(prefix.len()))
+    }
+}
+
+/// The indices of the symbols that have that hash.
 ///
 /// # Safety
 /// The table is a header, a filter, the first symbol of each bucket, and the hash of each symbol,
 /// whose low bit marks the last of its bucket.
-unsafe fn with_the_hash_of(name: &[u8], table: *const u32) -> impl Iterator<Item = u32> {
-    let hash = (name.iter()).fold(5381_u32, |hash, &byte| {
-        hash.wrapping_mul(33).wrapping_add(byte.into())
-    });
+#[inline(always)]
+unsafe fn with_hash(hash: u32, table: *const u32) -> impl Iterator<Item = usize> {
     // SAFETY: the caller's promise.
     unsafe {
         let [bucket_count, first_hashed, filter_len, _] = *table.cast::<[u32; 4]>();
@@ -180,6 +297,6 @@ unsafe fn with_the_hash_of(name: &[u8], table: *const u32) -> impl Iterator<Item
         let first = (hash.checked_rem(bucket_count)).map(|bucket| *buckets.add(bucket as usize));
         let next = move |&index: &u32| (hash_of(index) & 1 == 0).then_some(index + 1);
         let bucket = iter::successors(first.filter(|&index| index != 0), next);
-        bucket.filter(move |&index| hash_of(index) | 1 == hash | 1)
+        bucket.filter_map(move |index| (hash_of(index) | 1 == hash | 1).then_some(index as usize))
     }
 }

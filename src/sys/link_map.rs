@@ -1,8 +1,7 @@
 //! The loader's list of modules, as it shows it to debuggers.
 
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{c_char, c_int};
 use core::iter;
-use core::ptr::NonNull;
 
 use super::weak::weak;
 
@@ -12,7 +11,7 @@ pub(super) struct LinkMap {
     pub bias: usize,
     pub name: *const c_char,
     pub dynamic_section: usize,
-    next: *const LinkMap,
+    pub next: *const LinkMap,
 }
 
 /// The start of `struct r_debug`.
@@ -42,23 +41,8 @@ impl LinkMap {
         const DT_NEEDED: usize = 1;
         Self::program().filter(|program| {
             // SAFETY: the program is loaded.
-            unsafe { dynamic_entry(program.dynamic_section, DT_NEEDED) }.is_some()
+            unsafe { dynamic_entries(program.dynamic_section) }.any(|[tag, _]| tag == DT_NEEDED)
         })
-    }
-
-    pub fn is_libc(&self) -> bool {
-        // SAFETY: the loader keeps a module's name, a C string, while the module is loaded.
-        let name = (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) });
-        match cfg!(target_env = "musl") {
-            // Its name differs from system to system.
-            true => self.holds(weak!("__libc_start_main")),
-            false => name.is_some_and(|name| name.to_bytes().ends_with(b"/libc.so.6")),
-        }
-    }
-
-    /// A linker puts a library's code before its dynamic section.
-    fn holds(&self, code: usize) -> bool {
-        (self.bias..self.dynamic_section).contains(&code)
     }
 
     /// This module and the later ones, up to the first that `is_last`.
@@ -74,14 +58,13 @@ impl LinkMap {
     }
 }
 
-/// The first value with that tag.
+/// Tags and their values.
 ///
 /// # Safety
 /// `section` is zero, or the dynamic section of a loaded module.
-pub(super) unsafe fn dynamic_entry(section: usize, wanted: usize) -> Option<usize> {
-    let entries = NonNull::new(section as *mut [usize; 2])?;
-    // SAFETY: the section is a list of tags and values, which ends at a tag of zero.
-    let entries = (0..).map(|index| unsafe { entries.add(index).read() });
-    let mut entries = entries.take_while(|&[tag, _]| tag != 0);
-    entries.find_map(|[tag, value]| (tag == wanted).then_some(value))
+pub(super) unsafe fn dynamic_entries(section: usize) -> impl Iterator<Item = [usize; 2]> {
+    let first = section as *const [usize; 2];
+    // SAFETY: the section is a list of them, which ends at a tag of zero.
+    let entry = move |index| (section != 0).then(|| unsafe { first.add(index).read() });
+    (0..).map_while(entry).take_while(|&[tag, _]| tag != 0)
 }

@@ -35,9 +35,10 @@ mod weak;
 pub(crate) use core::sync::atomic;
 pub(crate) use lock::{Guard, Lock, RawLock, is_locking};
 pub(crate) use output::Output;
-pub(crate) use scratch::Scratch;
+pub use scratch::Scratch;
 pub(crate) use snapshot::Snapshot;
-pub(crate) use syscall::{Errno, syscall};
+pub(crate) use syscall::Errno;
+pub use syscall::syscall;
 
 /// Ends the process at once, running no exit handler.
 pub(crate) fn exit(status: i32) -> ! {

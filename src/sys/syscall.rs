@@ -5,17 +5,14 @@ use core::ffi::c_long;
 
 /// The kernel's reason for refusing a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Errno(pub i32);
+pub struct Errno(pub i32);
 
 /// Makes a system call with up to six arguments.
 ///
 /// # Safety
 /// The call, with these arguments, must not break memory that Rust relies on.
 #[inline]
-pub(crate) unsafe fn syscall<const N: usize>(
-    number: c_long,
-    given: [usize; N],
-) -> Result<usize, Errno> {
+pub unsafe fn syscall<const N: usize>(number: c_long, given: [usize; N]) -> Result<usize, Errno> {
     let mut args = [0; 6];
     args[..N].copy_from_slice(&given);
     let result: isize;

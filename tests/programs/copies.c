@@ -106,9 +106,9 @@ static void knows_object_sizes(void) {
     for (size_t i = 0; i < COUNT(elsewhere); i++) EXPECT(guarder_object_size(elsewhere[i]) == SIZE_MAX);
 }
 
-// Counts the words of guarder's data that point to libc's `memmove`. None may be writable.
+// Counts the words of guarder's data that point to the named function of libc. None may be writable.
 static int count_targets(struct dl_phdr_info *module, size_t size, void *count) {
-    void *target = dlsym(dlopen("libc.so.6", RTLD_NOW), "memmove");
+    void *target = dlsym(dlopen("libc.so.6", RTLD_NOW), arguments[2]);
     int zeroes = open("/dev/zero", O_RDONLY);
     for (int i = 0; i < module->dlpi_phnum && strstr(module->dlpi_name, "libguarder"); i++) {
         const ElfW(Phdr) *segment = &module->dlpi_phdr[i];

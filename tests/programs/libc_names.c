@@ -1,9 +1,11 @@
 // Reaches for the C library's own `malloc` family. Built with -DPLUGIN, it is the library that it loads.
 #ifdef PLUGIN
+#include <dlfcn.h>
 #include <stdlib.h>
 
 void *make_in_plugin(void) { return aligned_alloc(64, 64); }
 void free_in_plugin(void *block) { free(block); }
+void *malloc_after_plugin(size_t size) { return ((typeof(&malloc))dlsym(RTLD_NEXT, "malloc"))(size); }
 
 #else
 #include <dlfcn.h>
@@ -45,6 +47,12 @@ static void a_deeply_bound_library_frees(void) {
     for (size_t i = 0; i < number_argument(0); i++) release(block);
 }
 
+// No `dlopen` comes first.
+static void a_later_library_finds_our_malloc(void) {
+    void *(*next_malloc)(size_t) = dlsym(RTLD_DEFAULT, "malloc_after_plugin");
+    free(next_malloc(10));
+}
+
 static void *early_block;
 
 #ifdef EARLY
@@ -76,5 +84,5 @@ static void load_guarder_late(void) {
 
 CASES(CASE(blocks_pass_to_and_from_libcs_functions), CASE(a_deeply_bound_library_frees),
       CASE(the_library_frees_its_own_block), CASE(libcs_malloc_is_its_own), CASE(write_to_a_symbol_of_libc),
-      CASE(load_guarder_late))
+      CASE(load_guarder_late), CASE(a_later_library_finds_our_malloc))
 #endif

@@ -84,6 +84,9 @@ glibc() {
     cases fork heap_starts_inside_fork many_handlers_before_the_first_call "children_draw_their_own_addresses 24 0"
     cases fork_order a_thread_registers_handlers a_thread_opens_pipes
     cases hooks allocate_in_every_hook
+    check same_output ./calls calls all 4 600 700 1 0 0
+    check reports "heap overflow" ./calls sends_too_much
+    cases calls waiting_calls_can_be_cancelled failures_are_libcs
     cases libc_names blocks_pass_to_and_from_libcs_functions
     cases operators every_pair failure_throws handler_runs_until_it_gives_up handler_may_throw
     options=strict_delete check reports "family mismatch" ./operators array_with_single_delete

@@ -1,5 +1,6 @@
 // One heap bug to a case: CASE SIZE GUILTY [COUNT]. With GUILTY 0 a case does the same, minus the bug.
 #include <dlfcn.h>
+#include <sys/syscall.h>
 
 #include "scenario.h"
 
@@ -42,7 +43,7 @@ static int is_readable(const void *address) {
     static int ends[2];
     char byte;
     EXPECT(ends[1] || !pipe(ends));
-    return write(ends[1], address, 1) == 1 && read(ends[0], &byte, 1) == 1;
+    return syscall(SYS_write, ends[1], address, 1) == 1 && read(ends[0], &byte, 1) == 1;
 }
 
 static int by_address(const void *a, const void *b) {

@@ -50,6 +50,8 @@ cfg_if! {
 
         mod modes; // sites, server, pkey, sample and sweep
 
+        mod scan; // reading the program's memory for pointers
+
         mod diagnose; // reports and statistics
 
         mod heap; // the core: allocate, free, resize

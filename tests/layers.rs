@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the top. `raw` is the part of `process` that the front ends use.
-const LAYERS: &str = "fallback model malloc raw process modes diagnose heap findings settings sys";
+const LAYERS: &str =
+    "fallback model malloc raw process modes scan diagnose heap findings settings sys";
 const MOST_LINES: usize = 450;
 
 fn rust_files(folder: &Path) -> Vec<PathBuf> {

@@ -70,7 +70,10 @@ cases!(
         a_pointer_lies_beyond_holes,
         a_mapped_file_shrinks,
         untouched_pages_stay_out,
-        is_not_dumpable,
+        in_a_file_page_made_read_only,
+        lies_among_many_mappings,
+        opens_nothing_after_start_up,
+        its_descriptors_are_replaced,
         the_first_thread_has_exited,
         a_held_large_block_has_no_pages,
         counts,
@@ -81,6 +84,40 @@ cases!(
         holds_among_threads,
     ]
 );
+
+#[needs::test(native)]
+fn it_holds_without_privileges_descriptors_or_a_new_kernel() {
+    for hindrance in 0..5 {
+        let hindered = case("is_hindered", 1000, "").arg(hindrance);
+        assert_eq!(hindered.succeeds().stderr, "");
+    }
+}
+
+#[needs::test(native, overcommit, page_scans)]
+fn a_sparse_reservation_costs_little() {
+    passes("a_sparse_reservation_costs_little", &[1000], "");
+}
+
+#[needs::test(native, unfiltered)]
+fn its_page_map_shows_no_physical_address() {
+    passes("its_page_map_shows_no_physical_address", &[1000], "");
+}
+
+cases!([1000, 40_000], [in_a_block_that_keeps_moving]);
+
+#[needs::test(native)]
+fn a_write_to_a_held_block_is_found_at_exit() {
+    for size in [64, 20_000] {
+        // The patrol must not come upon it first.
+        let exits = case(
+            "writes_to_a_held_block_and_exits",
+            size,
+            "patrol_interval=off",
+        );
+        exits.clone().arg(0).succeeds();
+        exits.arg(1).dies(SIGABRT, "write after free");
+    }
+}
 
 #[needs::test(native)]
 fn held_slots_give_up_their_pages() {

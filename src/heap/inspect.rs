@@ -34,7 +34,7 @@ impl Heap {
 
     /// Records any damage to `slot`.
     #[inline]
-    pub(super) fn inspect(&self, local: &mut Local, slot: &Vacant, depth: Depth) {
+    pub fn inspect(&self, local: &mut Local, slot: &Vacant, depth: Depth) {
         // SAFETY: a slot that is lent keeps its bag mapped.
         unsafe { self.inspect_mapped(local, slot.slot(), depth) }
     }

@@ -10,7 +10,7 @@ use crate::sys::tls;
 /// Runs `call` on the cache in `word`, if there is one.
 ///
 /// # Safety
-/// `word` is one of the two that `thread::enable_fast_path` sets.
+/// `word` is one of those that `thread::enable_fast_path` sets.
 #[inline(always)]
 unsafe fn with<T>(word: usize, call: impl FnOnce(&Heap, &mut Cache) -> Option<T>) -> Option<T> {
     // SAFETY: the word is zero, or this thread's own cache, which only a started heap gives out.
@@ -59,7 +59,7 @@ pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNul
     // SAFETY: as in `allocate`, and the caller's promise.
     unsafe {
         with(
-            tls::FREEING_CACHE.get(),
+            tls::RESIZING_CACHE.get(),
             #[inline(always)]
             |heap, cache| {
                 heap.try_resize(

@@ -161,5 +161,6 @@ fn renew_shared(runtime: &Runtime, seed: [u8; 32]) {
     runtime.heap.reseed(seed);
     // SAFETY: a child has one thread.
     unsafe { runtime.start_server() };
+    runtime.sweeper.inspect(|sweeper| sweeper.start_afresh());
     log::start_afresh();
 }

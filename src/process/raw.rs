@@ -27,7 +27,10 @@ static BASE: Options = Options::new();
 /// Reads the options now, rather than at the first call. A mistake in
 /// the options ends the process.
 pub fn read_settings() {
-    _ = start::settle(&BASE);
+    if start::settle(&BASE).sweep {
+        // It needs files that the program may be unable to open by its first call.
+        start::runtime(&BASE);
+    }
 }
 
 /// Points libc's names of the `malloc` family at ours, if that is wanted and not yet done. A front
@@ -131,9 +134,12 @@ pub fn trim() -> bool {
     with_heap(|runtime, cache| runtime.heap.trim(cache))
 }
 
-/// Verifies the slots that were freed last.
+/// Verifies the slots that were freed last, and all that a sweep holds.
 pub(super) fn inspect_latest() {
-    with_heap(|runtime, cache| runtime.heap.inspect_latest(cache));
+    with_heap(|runtime, cache| {
+        runtime.heap.inspect_latest(cache);
+        (runtime.sweeper).inspect(|sweeper| sweeper.verify_held(&runtime.heap, cache));
+    });
 }
 
 /// Unmaps all that is idle.

@@ -13,6 +13,7 @@ use crate::modes::sweep::Sweeper;
 use crate::modes::{pkey, sample};
 use crate::settings::{Metadata, Options, Sites, Wipe};
 use crate::sys::RawLock;
+use crate::sys::pages::Span;
 use crate::sys::pkey::{Key, Unlocked};
 
 /// Never changes once it is made.
@@ -103,6 +104,7 @@ impl Runtime {
         // SAFETY: the caller's promise.
         unsafe {
             self.server.inspect(|server| server.stop());
+            self.sweeper.inspect(|sweeper| sweeper.stop());
             self.heap.unmap_bags();
             Arena::destroy(self.heap.arena);
             drop(unlocked);
@@ -209,7 +211,14 @@ impl Runtime {
         let purpose = sample::purpose(&self.heap, cache, request);
         // SAFETY: the caller's promise.
         self.with_chores(cache, request, |cache| unsafe {
-            self.heap.resize(cache, (address, claim), request, purpose)
+            let block = self
+                .heap
+                .resize(cache, (address, claim), request, purpose)?;
+            let (start, len) = (block.addr().get(), request.size);
+            if let Some(sweeper) = self.sweeper.filter(|_| start != address) {
+                sweeper.follow(&self.heap, Span { start, len });
+            }
+            Some(block)
         })
     }
 

@@ -48,6 +48,8 @@ pub(super) fn enable_fast_path(runtime: &Runtime) {
     if is_plain && runtime.heap.has_usual_checks() && !fork::is_forking() {
         let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();
         tls::FREEING_CACHE.set(own() as usize);
+        // A sweep must see each block that moves.
+        tls::RESIZING_CACHE.set(runtime.sweeper.map_or(own() as usize, |_| 0));
         tls::ALLOCATING_CACHE.set(if has_no_partition { own() as usize } else { 0 });
     }
 }
@@ -55,6 +57,7 @@ pub(super) fn enable_fast_path(runtime: &Runtime) {
 pub(super) fn disable_fast_path() {
     tls::ALLOCATING_CACHE.set(0);
     tls::FREEING_CACHE.set(0);
+    tls::RESIZING_CACHE.set(0);
 }
 
 /// Runs `work` with a cache, and then reports the faults that it met.

@@ -4,8 +4,9 @@ use core::arch::{asm, global_asm};
 
 /// The thread's cache while the fast path may allocate from it, else zero.
 pub(crate) const ALLOCATING_CACHE: Word<0> = Word;
-/// The same, for freeing and resizing.
+/// The same, for freeing, and for resizing.
 pub(crate) const FREEING_CACHE: Word<24> = Word;
+pub(crate) const RESIZING_CACHE: Word<80> = Word;
 /// Where the thread stands in its life: see `process::thread`.
 pub(crate) const THREAD: Word<8> = Word;
 /// Non-zero while the thread holds every lock for `fork`.
@@ -22,7 +23,7 @@ pub(crate) const UNLOCKED_FORKS: Word<64> = Word;
 pub(crate) const RENEWAL: Word<72> = Word;
 /// Non-zero if the thread's `fork` has locked libc's list of streams.
 pub(crate) const HOLDS_STREAMS: Word<40> = Word;
-const BYTES: usize = 80;
+const BYTES: usize = 88;
 
 /// Lends its mangled name to the words, so that two versions of this crate do not share them.
 static ANCHOR: u8 = 0;

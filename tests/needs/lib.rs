@@ -9,7 +9,17 @@ use proc_macro::TokenStream;
 
 /// Each need, what the harness says when it is missing, and a command that succeeds where it is met.
 /// Any other word names a program.
-const NEEDS: [(&str, &str, &str); 8] = [
+const NEEDS: &[(&str, &str, &str)] = &[
+    (
+        "unfiltered",
+        "no seccomp filter",
+        "grep -q '^Seccomp:.0' /proc/self/status",
+    ),
+    (
+        "page_scans",
+        "Linux 6.7",
+        "printf '6.7\\n%s' $(uname -r) | sort -VC",
+    ),
     ("native", "no emulator", "[ -z \"$GUARDER_TEST_QEMU\" ]"),
     ("keys", "protection keys", "grep -qw ospke /proc/cpuinfo"),
     ("root", "root", "[ $(id -u) = 0 ]"),
@@ -40,7 +50,7 @@ const NEEDS: [(&str, &str, &str); 8] = [
 /// Why a test with this need cannot run here.
 fn lack(need: &str) -> Option<&str> {
     let is_installed = format!("command -v {need}");
-    let known = NEEDS.into_iter().find(|&(name, ..)| name == need);
+    let known = NEEDS.iter().copied().find(|&(name, ..)| name == need);
     let (what, trial) = known.map_or((need, &*is_installed), |(_, what, trial)| (what, trial));
     let outcome = Command::new("sh").args(["-c", trial]).output();
     (!outcome.is_ok_and(|outcome| outcome.status.success())).then_some(what)

@@ -134,6 +134,13 @@ static void in_a_read_only_mapping(void) {
     expect_held(), munmap(root, 4096), expect_released();
 }
 
+static void in_a_file_page_made_read_only(void) {
+    char **root = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE, open(arguments[0], O_RDONLY), 0);
+    dangle(root, 0);
+    EXPECT(!mprotect(root, 4096, PROT_READ));
+    expect_held(), munmap(root, 4096), expect_released();
+}
+
 static char *volatile *volatile lent_root;
 static sem_t lent;
 
@@ -179,6 +186,20 @@ static void left_by_realloc(void) {
     global = NULL, expect_released();
 }
 
+// The only pointer is in a block that moves at every turn, among enough others for a scan to take many
+// calls. Argument: the size of that block.
+static void in_a_block_that_keeps_moving(void) {
+    size_t sizes[] = {number_argument(0), number_argument(0) / 8};
+    for (size_t i = 0; i < 8 * MIB / sizes[0]; i++) memset(malloc(sizes[0]), 1, sizes[0]);
+    char **holder = malloc(sizes[1]);
+    size = 64 * MIB, free_and_point(holder, 0), scrub_stack();
+    for (size_t end = figure("sweeps") + 25, turn = 0; figure("sweeps") < end;) {
+        EXPECT(figure("held_bytes") >= size);
+        for (int i = 0; i < 2000; i++) holder = realloc(holder, sizes[turn++ % 2]), free(malloc(700));
+    }
+    *holder = NULL, expect_released();
+}
+
 // Freed blocks are erased, so two that pointed at each other do not stay for ever.
 FRAME void free_a_cycle(void) {
     char **one = (char **)new_block(), **other = (char **)new_block();
@@ -201,6 +222,12 @@ static void frees_again_much_later(void) {
     is_reused_within(6);
     for (size_t i = 0; i < 64 * MIB / (size + 1000); i++) new_block();
     free(global);
+}
+
+// Second argument: whether to write.
+static void writes_to_a_held_block_and_exits(void) {
+    dangle(&global, 0), run_scans(2);
+    for (size_t i = 0; i < size * number_argument(1); i++) ((volatile char *)global)[i] = 1;
 }
 
 static void a_held_large_block_has_no_pages(void) {
@@ -290,10 +317,68 @@ static void untouched_pages_stay_out(void) {
     EXPECT(!pages_in_memory(mapping, len) && !pages_in_memory(block, len) && !pages_in_memory(shared, MIB));
 }
 
-// As a daemon is once it has changed its user. It may not read its own page map.
-static void is_not_dumpable(void) {
+// As a daemon is once it has changed its user. It may not open its own page map.
+static void stop_being_dumpable(void) {
     EXPECT(getuid() ? !prctl(PR_SET_DUMPABLE, 0) : !setuid(65534));
+}
+
+static void close_all_descriptors(void) {
+    for (int i = 3; i < 1024; i++) close(i);
+}
+
+// Second argument: what the scan has to do without.
+static void is_hindered(void) {
+    switch (number_argument(1)) {
+    case 0: stop_being_dumpable(); break;
+    case 1: close_all_descriptors(); break;
+    case 2: close_all_descriptors(), stop_being_dumpable(); break;
+    case 3: refuse_call(SYS_ioctl, ENOTTY), restart_once(); break;
+    case 4: EXPECT(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 0})); return in_data();
+    }
+    char *untouched = MAP(64 * MIB, MAP_PRIVATE | MAP_NORESERVE);
+    in_a_file_page_made_read_only();
+    EXPECT(!pages_in_memory(untouched, 64 * MIB));
+}
+
+// Rounds would be rare, and much would be held, if the holes counted as work.
+static void a_sparse_reservation_costs_little(void) {
+    size_t len = 64 * KIB * MIB;
+    pid_t child = fork();
+    if (child) return expect_success(child);
+    char **root = (char **)((char *)MAP(len, MAP_PRIVATE | MAP_NORESERVE) + len / 2);
+    stop_being_dumpable(), dangle(root, 0), expect_held();
+    for (int i = 0; i < 40000; i++) free(malloc(1000));
+    EXPECT(figure("held_bytes") < 8 * MIB);
+}
+
+static void lies_among_many_mappings(void) {
+    size_t page = getpagesize();
+    char *pages = MAP(20000 * page, MAP_PRIVATE);
+    for (int i = 0; i < 20000; i += 2) EXPECT(!mprotect(pages + i * page, page, PROT_NONE));
+    expect_held_by((char **)(pages + 12345 * page), 0);
+}
+
+// Scans open nothing, so they cannot take the lowest descriptor from under another thread.
+static void opens_nothing_after_start_up(void) {
+    refuse_call(SYS_openat, EPERM), in_data();
+    for (int i = 3; i < 10; i++) EXPECT(fcntl(i, F_GETFD) < 0);
+}
+
+// The program puts files of its own at every number, and keeps them.
+static void its_descriptors_are_replaced(void) {
+    int null = (run_scans(1), open("/dev/null", O_RDONLY));
+    for (int i = 600; i < 700; i++) EXPECT(dup2(null, i) == i);
     in_data();
+    for (int i = 600; i < 700; i++) EXPECT(fcntl(i, F_GETFD) == 0);
+}
+
+static void its_page_map_shows_no_physical_address(void) {
+    uint64_t state = 0, maps = 0;
+    for (int i = 3; i < 1024; i++) {
+        if (pread(i, &state, 8, (uintptr_t)&state / getpagesize() * 8) != 8 || !(state >> 63)) continue;
+        EXPECT(state << 9 == 0), maps++;
+    }
+    EXPECT(maps == 1);
 }
 
 static void *outlive_main(void *main_thread) {
@@ -312,11 +397,12 @@ static void expect_all_held(void) {
 }
 
 static void may_not_read_itself(void) { refuse_call(SYS_process_vm_readv, EPERM), expect_all_held(); }
-static void has_no_proc(void) { refuse_call(SYS_openat, ENOENT), expect_all_held(); }
+static void has_no_proc(void) { close_all_descriptors(), refuse_call(SYS_openat, ENOENT), expect_all_held(); }
 static void sees_no_mappings(void) { refuse_call(SYS_pread64, 0), expect_all_held(); }
 
 static void runs_out_of_descriptors_for_a_while(void) {
     struct rlimit before;
+    close_all_descriptors();
     getrlimit(RLIMIT_NOFILE, &before), setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, before.rlim_max});
     expect_all_held();
     setrlimit(RLIMIT_NOFILE, &before), run_scans(3);
@@ -406,7 +492,10 @@ CASES(CASE(in_data), CASE(in_bss), CASE(in_tls), CASE(in_a_small_block), CASE(in
       CASE(in_another_threads_tls), CASE(in_a_register), CASE(left_by_realloc), CASE(only_in_freed_blocks),
       CASE(frees_again_much_later), CASE(a_held_large_block_has_no_pages), CASE(counts), CASE(counts_scans),
       CASE(mappings_come_and_go), CASE(a_pointer_lies_beyond_holes), CASE(a_mapped_file_shrinks),
-      CASE(untouched_pages_stay_out), CASE(is_not_dumpable), CASE(the_first_thread_has_exited),
+      CASE(untouched_pages_stay_out), CASE(is_hindered), CASE(the_first_thread_has_exited),
       CASE(may_not_read_itself), CASE(has_no_proc), CASE(sees_no_mappings), CASE(runs_out_of_descriptors_for_a_while),
       CASE(fills_its_limit_again_and_again), CASE(holds_even_at_its_limit), CASE(an_absurd_request_costs_no_scan),
-      CASE(scans_before_malloc_fails), CASE(forks), CASE(holds_among_threads), CASE(held_slots_give_up_their_pages))
+      CASE(scans_before_malloc_fails), CASE(forks), CASE(holds_among_threads), CASE(held_slots_give_up_their_pages),
+      CASE(in_a_file_page_made_read_only), CASE(in_a_block_that_keeps_moving), CASE(writes_to_a_held_block_and_exits),
+      CASE(a_sparse_reservation_costs_little), CASE(lies_among_many_mappings), CASE(opens_nothing_after_start_up),
+      CASE(its_descriptors_are_replaced), CASE(its_page_map_shows_no_physical_address))

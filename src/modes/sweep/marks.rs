@@ -74,15 +74,27 @@ impl Marks {
         is_due
     }
 
+    /// Keeps the words that are near what is held. Most are numbers, text or pointers to other
+    /// memory, in an order that would defeat a branch.
+    #[inline]
+    pub fn sift(self, words: &mut [usize]) -> &[usize] {
+        let (least, width) = (self.bounds.0, self.bounds.1.saturating_sub(self.bounds.0));
+        let mut kept = 0;
+        for index in 0..words.len() {
+            let word = words[index];
+            // SAFETY: no more have been kept than were looked at.
+            unsafe { *words.get_unchecked_mut(kept) = word };
+            kept += usize::from(upper_half(word).wrapping_sub(least) <= width);
+        }
+        &words[..kept]
+    }
+
     /// Holds on to whatever is due that `words` point into, and returns how many blocks that is.
     /// The end of a block lies within its slot or extent too.
     #[inline]
     pub fn note(self, heap: &Heap, words: &[usize]) -> usize {
         let mut count = 0;
-        // Most words are numbers, text or pointers to other memory.
-        let (least, width) = (self.bounds.0, self.bounds.1.saturating_sub(self.bounds.0));
-        let is_near = |word: &&usize| upper_half(**word).wrapping_sub(least) <= width;
-        for &word in words.iter().filter(is_near) {
+        for &word in words {
             let mark = match heap.owner(word) {
                 Owner::Nobody => continue,
                 Owner::Slot(slot) => &self.of(slot.bag())[slot.index()],

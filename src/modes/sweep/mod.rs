@@ -19,9 +19,10 @@ use self::give_back::GiveBack;
 use self::marks::Marks;
 use self::scan::Scan;
 use crate::diagnose::{Entry, Stats, log};
-use crate::heap::slot::Vacant;
+use crate::heap::slot::{Depth, Vacant};
 use crate::heap::space::{Arena, Stack};
 use crate::heap::{Cache, Gate, Heap, Large, Rules};
+use crate::scan::Scanner;
 use crate::sys::pages::{self, Span};
 use crate::sys::{Errno, Lock, RawLock};
 
@@ -40,9 +41,18 @@ enum Phase {
 struct Round {
     phase: Phase,
     marks: Marks,
-    scan: Scan,
+    scanner: Scanner,
+    /// The held blocks to which its scan has found a pointer.
+    found: usize,
     give_back: GiveBack,
     has_complained: bool,
+}
+
+impl Round {
+    fn scan<'a>(&'a mut self, heap: &'a Heap) -> (Scan<'a>, &'a mut Scanner) {
+        let (marks, found) = (self.marks, &mut self.found);
+        (Scan { heap, marks, found }, &mut self.scanner)
+    }
 }
 
 pub(crate) struct Sweeper {
@@ -50,6 +60,8 @@ pub(crate) struct Sweeper {
     /// Those of the round. A block is held under this lock, so that it joins no scan that has begun.
     marks: Lock<Marks>,
     is_under_way: AtomicBool,
+    /// Whether what is due can still be held back. It changes under the lock of `marks`.
+    is_scanning: AtomicBool,
     /// The weight of what was freed since the last round began, and what starts the next.
     new_weight: AtomicUsize,
     threshold: AtomicUsize,
@@ -85,7 +97,8 @@ impl Sweeper {
         let round = Round {
             phase: Phase::Resting,
             marks,
-            scan: Scan::new(arena)?,
+            scanner: Scanner::new(arena)?,
+            found: 0,
             give_back: GiveBack::new(arena)?,
             has_complained: false,
         };
@@ -93,6 +106,7 @@ impl Sweeper {
             round: Lock::new(round),
             marks: Lock::new(marks),
             is_under_way: AtomicBool::new(false),
+            is_scanning: AtomicBool::new(false),
             new_weight: AtomicUsize::new(0),
             threshold: AtomicUsize::new(LEAST_BYTES),
             held_bytes: AtomicUsize::new(0),
@@ -110,6 +124,59 @@ impl Sweeper {
         stats.sweeps = self.rounds.load(Relaxed);
         stats.held_bytes = self.held_bytes.load(Relaxed);
         stats.held_back_blocks = self.held_back.load(Relaxed);
+    }
+
+    /// A forked child must not keep its parent's files, and may soon be unable to open its own.
+    pub fn start_afresh(&self) {
+        _ = self.round.lock().scanner.check_files();
+    }
+
+    /// Comes before the heap is destroyed.
+    pub fn stop(&self) {
+        self.round.lock().scanner.close_files();
+    }
+
+    /// Reads a block that `realloc` has just moved, perhaps to where the scan has been already.
+    ///
+    /// # Safety
+    /// The block is live, and the caller's.
+    #[inline(never)]
+    pub unsafe fn follow(&self, heap: &Heap, block: Span) {
+        if !self.is_scanning.load(Relaxed) {
+            return;
+        }
+        if block.len < heap.page {
+            let marks = self.marks.lock();
+            if self.is_scanning.load(Relaxed) {
+                let first =
+                    core::ptr::with_exposed_provenance::<usize>(block.start.next_multiple_of(8));
+                let len = Span::between(first as usize, block.end()).len / 8;
+                // SAFETY: the words lie in the block, which is too short for the program to protect.
+                marks.note(heap, unsafe { core::slice::from_raw_parts(first, len) });
+            }
+        } else {
+            let mut round = self.round.lock();
+            if round.phase == Phase::Scanning {
+                let (mut scan, scanner) = round.scan(heap);
+                // Counting this would put off the next round.
+                let cost = scanner.cost;
+                // The scan's next step meets any error too.
+                _ = (scanner.check_files()).and_then(|()| scanner.read(block, &mut scan));
+                scanner.cost = cost;
+            }
+        }
+    }
+
+    /// Looks for writes to the slots that are held, which no later call may come to verify.
+    pub fn verify_held(&self, heap: &Heap, cache: &mut Cache) {
+        let round = self.round.lock();
+        for bag in heap.bags() {
+            for index in round.marks.held_in(bag) {
+                // SAFETY: the slot is held, and only a round ends that.
+                let slot = unsafe { Vacant::new(bag, index) };
+                heap.inspect(&mut cache.local, &slot, Depth::Released);
+            }
+        }
     }
 
     /// Does a step of a round, if one is due.
@@ -160,10 +227,7 @@ impl Sweeper {
     fn step(&self, heap: &Heap, cache: &mut Cache, round: &mut Round) {
         let outcome = match round.phase {
             Phase::Resting | Phase::Stalled => self.begin(heap, round),
-            Phase::Scanning => match round.scan.step(heap, round.marks) {
-                Ok(true) => Ok(Phase::GivingBack),
-                other => other.map(|_| Phase::Scanning),
-            },
+            Phase::Scanning => self.scan(heap, round),
             Phase::GivingBack => Ok(self.give_back(heap, cache, round)),
         };
         round.phase = outcome.unwrap_or_else(|Errno(errno)| {
@@ -185,9 +249,21 @@ impl Sweeper {
             let mut marks = self.marks.lock();
             *marks = marks.next();
             round.marks = *marks;
+            self.is_scanning.store(true, Relaxed);
         }
-        round.scan.begin(heap, round.marks)?;
+        let (mut scan, scanner) = round.scan(heap);
+        scan.begin(scanner)?;
         Ok(Phase::Scanning)
+    }
+
+    fn scan(&self, heap: &Heap, round: &mut Round) -> Result<Phase, Errno> {
+        let (mut scan, scanner) = round.scan(heap);
+        if !scan.step(scanner)? {
+            return Ok(Phase::Scanning);
+        }
+        let _no_block_is_being_followed = self.marks.lock();
+        self.is_scanning.store(false, Relaxed);
+        Ok(Phase::GivingBack)
     }
 
     fn give_back(&self, heap: &Heap, cache: &mut Cache, round: &mut Round) -> Phase {
@@ -196,9 +272,9 @@ impl Sweeper {
         if !is_done {
             return Phase::GivingBack;
         }
-        self.held_back.store(round.scan.blocks_found(), Relaxed);
+        self.held_back.store(round.found, Relaxed);
         self.rounds.fetch_add(1, Relaxed);
-        let share = heap.options.sweep_share.of(round.scan.bytes_read());
+        let share = heap.options.sweep_share.of(round.scanner.cost);
         self.threshold.store(share.max(LEAST_BYTES), Relaxed);
         Phase::Resting
     }

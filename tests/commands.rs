@@ -4,6 +4,7 @@ mod support;
 
 use std::fs;
 
+use serde_json::{Value, json};
 use support::fleet::{folder, guarder, has_shape_of, json, stored, stored_path};
 use support::{Outcome, program};
 
@@ -58,21 +59,94 @@ fn the_stored_reports_give_the_stored_summary_however_they_are_saved() {
 }
 
 #[test]
+fn reports_are_read_in_every_form_of_json() {
+    let reports = stored("reports-1.jsonl");
+    let values = Vec::from_iter(reports.lines().map(json));
+    let each = |form: &dyn Fn(&Value) -> String| String::from_iter(values.iter().map(form));
+    let docker = |stream, log: &str| format!("{}\n", json!({ "log": log, "stream": stream }));
+    for text in [
+        each(&|it| format!("{it:#}\n")),
+        json!(values).to_string(),
+        format!("{:#}", json!({ "hits": values })),
+        format!(
+            "[{}{{}}]",
+            each(&|it| format!("{it},{}", " ".repeat(400_000)))
+        ),
+        each(&|it| format!("[app] {{pid 7}} {it}\n")),
+        each(&|it| format!("{}\n", json!({ "MESSAGE": it.to_string() }))),
+        each(&|it| docker("stderr", &format!("{it}\n"))),
+        each(&|it| {
+            let line = format!("{it}\n");
+            let (start, end) = line.split_at(50);
+            docker("stderr", start) + &docker("stdout", "hello\n") + &docker("stderr", end)
+        }),
+    ] {
+        let log = file("forms", text);
+        expect(
+            &["--summarize", &log],
+            0,
+            &["10 reports of 9 bugs; 9 more faults"],
+        );
+    }
+}
+
+#[test]
+fn a_report_that_cannot_be_read_is_a_failure_with_its_cause() {
+    let whole = stored("reports-1.jsonl").lines().next().unwrap().to_owned();
+    let text = "Mar  1 host guarder[7]: guarder: double free at 0x10 (block of 8 bytes at 0x10)";
+    for (line, cause) in [
+        (text.into(), "is a text report; set log_format=json"),
+        (
+            json!({ "log": text, "stream": "stderr" }).to_string(),
+            "is a text report",
+        ),
+        (whole[..70].into(), "has a report that is not whole JSON"),
+        (whole[..400].into(), "has a report that is not whole JSON"),
+        (
+            whole.replace('"', "\"\""),
+            "has a report that is not whole JSON",
+        ),
+        (whole.replacen(":1,", ":2,", 1), "has a report of version 2"),
+        (
+            whole.replace("\"time\"", "\"date\""),
+            "has a damaged report: missing field `time`",
+        ),
+        (
+            r#"{"SYSLOG_IDENTIFIER":"guarder","MESSAGE":null}"#.into(),
+            "is a report that journalctl",
+        ),
+    ] {
+        let alone = file("unreadable", format!("hello\n{line}"));
+        assert_eq!(expect(&["--summarize", &alone], 125, &[cause]).stdout, "");
+        let among_others = file("unreadable", format!("{whole}\n{line}\n{whole}\n"));
+        expect(
+            &["--summarize", &among_others],
+            125,
+            &[cause, "2 reports of 1 bug"],
+        );
+    }
+    let quiet = file(
+        "quiet",
+        "-- No entries --\nthe kind of double free that guarder: stops\n",
+    );
+    expect(&["--summarize", &quiet], 0, &["0 reports of 0 bugs"]);
+}
+
+#[test]
 fn reports_are_grouped_and_other_lines_counted() {
     let line = |year: u32, program: &str| {
         format!(
             r#"{{"version":1,"time":"{year}","program":"{program}","kind":"double free","signature":"5"}}"#
         )
     };
-    let newer = line(2030, "/c").replace(":1,", ":2,");
-    let (long, cut) = ("{".repeat(3 << 20), line(2031, "/d")[..40].to_owned());
+    let foreign = r#"{"version":2,"time":"2030","kind":"login","signature":"5"}"#;
     let lines = [
         line(2021, "/a"),
-        long,
+        "{".repeat(1 << 16) + &"x".repeat(3 << 20),
         line(2022, "/b\\n\\u001b"),
-        cut,
+        "guarder: statistics of process 7".into(),
         line(2020, "/a"),
-        newer,
+        foreign.into(),
     ];
     let log = file(
         "grouped",

@@ -263,6 +263,32 @@ fn a_stripped_program_needs_its_debug_file() {
 }
 
 #[test]
+fn without_a_build_id_the_checksum_tells_a_stale_debug_file() {
+    let case = Case::new("stale", "accounts.c", &["-O0", "-Wl,--build-id=none"]);
+    case.tool(&["strip", "--only-keep-debug", "-o", "symbols"]);
+    case.tool(&["objcopy", "--strip-debug", "--add-gnu-debuglink=symbols"]);
+    let log = case.crash("text");
+    assert_blames_the_use(&case.symbolize(&log));
+
+    let other = Case::new("stale-other", "accounts.c", &["-O1", "-Wl,--build-id=none"]);
+    fs::copy(other.program, case.folder.join("symbols")).unwrap();
+    assert_has_no_lines(&case.symbolize(&log), "has a stale debug file");
+}
+
+#[needs::test(native, strace)]
+fn a_module_is_loaded_once_however_its_path_is_spelled() {
+    let case = Case::accounts("spellings");
+    let report = case.crash("text");
+    let spelled = |count| report.replace("/app (", &format!("{}/app (", "/.".repeat(count)));
+    let file = case.folder.join("log");
+    fs::write(&file, String::from_iter((0..300).map(spelled))).unwrap();
+    let traced = launcher().under(&["strace", "-y", "-e", "trace=mmap"]);
+    let outcome = traced.arg("--symbolize").arg(file.display()).succeeds();
+    assert_eq!(outcome.stdout.matches(" handle_request at ").count(), 600);
+    assert_eq!(outcome.stderr.matches("/app (").count(), 1, "{outcome}");
+}
+
+#[test]
 fn only_the_build_that_crashed_gives_lines() {
     let case = Case::accounts("rebuilt");
     let log = case.crash("text");

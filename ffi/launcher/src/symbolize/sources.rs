@@ -1,12 +1,13 @@
 //! From a frame to the lines of source that it stands for.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::error::Error;
 use std::path::Path;
 
 use addr2line::Loader;
 
-use super::debug_file;
+use super::debug_file::{DebugFile, Identity};
 use crate::output::{complain, printable};
 
 /// A code address, as a report gives it.
@@ -26,7 +27,10 @@ pub struct Call {
 /// The debug information of every module so far, each looked for once.
 #[derive(Default)]
 pub struct Sources {
-    modules: HashMap<(String, Option<String>), Option<Loader>>,
+    /// By a module's path and build ID, as reports spell them.
+    modules: HashMap<(String, Option<String>), Option<Identity>>,
+    /// Each may take many megabytes.
+    loaders: HashMap<Identity, Loader>,
     /// What the user has yet to be told.
     pub notes: Vec<String>,
 }
@@ -36,7 +40,14 @@ impl Sources {
     pub fn calls_at(&mut self, frame: Frame) -> Vec<Call> {
         let key = (frame.module.into(), frame.build_id.map(String::from));
         let known = self.modules.entry(key).or_insert_with(|| {
-            let loaded = debug_file::load(Path::new(frame.module), frame.build_id);
+            let loaded =
+                DebugFile::find(Path::new(frame.module), frame.build_id).and_then(|file| {
+                    let identity = file.identity();
+                    if let Entry::Vacant(place) = self.loaders.entry(identity.clone()) {
+                        place.insert(file.load()?);
+                    }
+                    Ok(identity)
+                });
             let unchecked = "has no build ID in the report, so its lines may be another build's";
             let remark = match &loaded {
                 Ok(_) => frame.build_id.is_none().then_some(unchecked),
@@ -46,7 +57,7 @@ impl Sources {
                 .extend(remark.map(|it| format!("{} {it}", frame.module)));
             loaded.ok()
         });
-        let Some(loader) = known else {
+        let Some(loader) = known.as_ref().map(|it| &self.loaders[it]) else {
             return Vec::new();
         };
         calls_in(loader, frame.offset).unwrap_or_else(|error| {

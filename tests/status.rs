@@ -203,6 +203,16 @@ fn each_failure_names_its_cause() {
         1,
         "no such process",
     );
+    for format in ["--format=text", "--format=json"] {
+        expect(guarder(&["--status", format]).output(), 125, "add --all");
+    }
+    let metrics = guarder(&["--status", "--format", "prometheus"]).succeeds();
+    assert!(metrics.stdout.contains("guarder_protected{"), "{metrics}");
+    expect(
+        guarder(&["--status", "--all", "1"]).output(),
+        125,
+        "not both",
+    );
     expect(
         guarder(&["--status", "nginx"]).output(),
         125,
@@ -295,8 +305,8 @@ fn prometheus_accepts_odd_names_and_a_scrambled_record() {
 }
 
 #[needs::test(namespaces)]
-fn with_no_pid_every_process_is_listed() {
-    let script = r#""$0" sh -c '"$0" --status; true' "$0"; true"#;
+fn with_all_every_process_is_listed() {
+    let script = r#""$0" sh -c '"$0" --status --all; true' "$0"; true"#;
     let alone = ["unshare", "-mpf", "--mount-proc", "sh", "-c", script];
     let list = guarder(&[]).under(&alone).succeeds().stdout;
     let verdicts = list

@@ -15,7 +15,7 @@ Runs PROGRAM, and the programs it starts, on the guarder hardened allocator.
   -V, --version     print the version
 
 Other commands:
-  guarder --status [--format text|json|prometheus] [PID]...
+  guarder --status [--format text|json|prometheus] PID... | --all
       say whether processes are protected, with their options and faults
   guarder --summarize [--format text|json] FILE...
       group JSON reports by bug; a FILE of - is standard input
@@ -62,6 +62,7 @@ pub struct Request {
     pub operands: Vec<OsString>,
     /// Pieces of `GUARDER_OPTIONS`. The library judges them.
     pub settings: Vec<OsString>,
+    pub all: bool,
     pub format: Format,
     pub for_program: Option<OsString>,
     pub runs: Option<usize>,
@@ -76,6 +77,7 @@ impl Command {
     fn takes(self, flag: &str) -> bool {
         match flag {
             "--format" => matches!(self, Self::Status | Self::Summarize),
+            "--all" => self == Self::Status,
             "--for" => self == Self::CheckConfig,
             "--runs" => self == Self::Compare,
             "--stats" => self == Self::Launch,
@@ -148,6 +150,7 @@ impl Request {
             _ if has_attached_value => return Err(misuse(flag, "is not a flag with a value")),
             "-h" | "--help" => self.command = Command::Help,
             "-V" | "--version" => self.command = Command::Version,
+            "--all" => self.all = true,
             "--stats" => self.settings.push("stats=on".into()),
             "--checked-copies" => self.settings.push("check_copies=exact".into()),
             _ => match COMMANDS.iter().find(|(name, _)| *name == flag) {

@@ -57,6 +57,13 @@ struct Survey {
 
 pub fn run(request: &Request) -> Outcome {
     let is_named = !request.operands.is_empty();
+    if is_named && request.all {
+        return Err("--status takes process IDs or --all, and not both".into());
+    }
+    // Metrics give a verdict for each process. Elsewhere an empty `$(pidof app)` must not pass.
+    if !is_named && !request.all && request.format != Format::Prometheus {
+        return Err("--status was given no process ID; to list every process, add --all".into());
+    }
     let mut pids: Vec<_> = match is_named {
         true => request
             .operands

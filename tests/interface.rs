@@ -125,7 +125,7 @@ fn the_library_exports_its_interface_and_nothing_else() {
         malloc calloc realloc reallocarray free free_sized free_aligned_sized cfree
         aligned_alloc memalign posix_memalign valloc pvalloc malloc_usable_size
         mlockall malloc_trim mallopt mallinfo mallinfo2 malloc_info malloc_stats
-        dlopen dlmopen dlsym dlvsym
+        dlopen dlmopen dlsym dlvsym sigaction signal __sysv_signal prctl chroot
         __libc_malloc __libc_calloc __libc_realloc __libc_free __libc_memalign
         __libc_valloc __libc_pvalloc __libc_mallinfo __libc_mallopt";
     let header = include_str!("../ffi/include/guarder.h");

@@ -2,11 +2,11 @@
 
 mod support;
 
-use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixDatagram;
+use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::PathBuf;
 use std::process::Command;
+use std::{fs, io};
 
 use serde_json::Value;
 use support::fleet::{folder, has_shape_of, json, oddly_named, stored};
@@ -88,6 +88,67 @@ fn a_signature_stays_with_its_bug() {
         of("overflows_and_frees", 300)
     );
     assert_eq!(of("overflows_and_keeps", 0), of("overflows_and_keeps", 1));
+}
+
+#[test]
+fn a_bug_that_is_found_late_has_one_signature_and_one_report() {
+    let signature = |offset| {
+        let scenario = daemon().case("writes_to_freed_blocks").arg(offset);
+        let outcome = scenario.options("on_error=log,log_format=json").succeeds();
+        let lines = Vec::from_iter(outcome.stderr.lines().map(json));
+        let reports = Vec::from_iter(lines.iter().filter(|it| it["found_late"] == true));
+        // A new minute may begin meanwhile.
+        assert!((1..=2).contains(&reports.len()), "{outcome}");
+        assert!(lines.iter().any(|it| it["not_shown"].is_u64()), "{outcome}");
+        reports[0]["signature"].clone()
+    };
+    assert_eq!(signature(8), signature(9));
+    assert_ne!(signature(8), signature(24));
+}
+
+#[test]
+fn a_log_that_is_full_does_not_end_the_program() {
+    let log = folder("full").join("heap.log");
+    let full = daemon()
+        .case("settles")
+        .arg("full")
+        .options(&format!("on_error=log,log_path={log:?}"));
+    assert!(full.succeeds().stderr.starts_with("guarder: double free"));
+}
+
+#[needs::test(native)]
+fn a_sandbox_that_allows_only_write_gets_whole_reports_and_lives() {
+    let log = folder("sandbox").join("heap.log");
+    let run = |fault, options: &str| {
+        let scenario = program("sandbox.c").case("may_only_write").arg(fault);
+        scenario.options(options).output()
+    };
+    for options in ["log_format=text", "sample=10", "preset=debug"] {
+        let correct = run("none", options);
+        assert!(
+            correct.status.success() && correct.stderr.is_empty(),
+            "{correct}"
+        );
+        let fatal = run("bug", options);
+        assert!(
+            !fatal.status.success() && fatal.stderr.contains("    #1 "),
+            "{fatal}"
+        );
+
+        for (fault, kind) in [("bug", "double free"), ("guard", "use after free")] {
+            fs::write(&log, "").unwrap();
+            let trial = format!("{options},on_error=log,log_format=json,log_path={log:?}");
+            let outcome = run(fault, &trial);
+            assert!(outcome.status.success(), "{outcome}");
+            let report = json(&fs::read_to_string(&log).unwrap());
+            assert_eq!(report["kind"], kind);
+            assert_eq!(
+                [&report["pid"], &report["thread"]],
+                [&json(&outcome.stdout); 2]
+            );
+            assert!(report["detected"][0]["build_id"].is_string(), "{report}");
+        }
+    }
 }
 
 #[test]
@@ -203,6 +264,22 @@ fn syslog_gets_a_message_for_each_line() {
 }
 
 #[needs::test(namespaces)]
+fn syslog_may_be_a_stream() {
+    let machine = Machine::new("stream");
+    let path = machine.folder.join("dev/log");
+    fs::remove_file(&path).unwrap();
+    let listener = UnixListener::bind(path).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    for steps in ["", "root sandbox"] {
+        let (stderr, _) = machine.run("log_path=syslog,log_format=json", steps);
+        let sent = io::read_to_string(listener.accept().unwrap().0).unwrap();
+        let message = sent.strip_suffix('\0').unwrap().split_once(": ").unwrap();
+        assert!(stderr.is_empty() && message.0.starts_with("<11>guarder["));
+        assert_eq!(json(message.1)["kind"], "double free");
+    }
+}
+
+#[needs::test(namespaces)]
 fn the_file_gets_the_report_whatever_the_daemon_has_done() {
     let mut signatures = Vec::new();
     for steps in [
@@ -215,6 +292,7 @@ fn the_file_gets_the_report_whatever_the_daemon_has_done() {
         "reuse",
         "folder close",
         "silence root user",
+        "close sandbox",
     ] {
         let machine = Machine::new("file");
         // The same path exists under the new root, where nobody would look.
@@ -241,7 +319,11 @@ fn a_report_that_cannot_reach_its_log_takes_the_next_way() {
         ("stderr", "close", true),
         ("heap.log", "user close", true),
         ("heap.log", "reuse user", false),
-        ("syslog", "root", false),
+        ("stderr", "unread", true),
+        ("stderr", "silence lenient", true),
+        ("syslog", "root", true),
+        ("syslog", "root reuse", false),
+        ("syslog", "root user silence sandbox", true),
     ] {
         let machine = Machine::new("next-way");
         let (stderr, messages) = machine.run(&format!("log_path={log},log_format=json"), steps);

@@ -39,7 +39,15 @@ fn cargo_test(kind: &str, index: &str) -> Scenario {
 fn both_recipes_cover_every_kind_of_cargo_test() {
     support::library();
     let launcher = support::cargo(&["--package=guarder-launcher"]).join("guarder");
-    let runner = format!("--config=target.'cfg(target_os = \"linux\")'.runner = {launcher:?}");
+    let manual = include_str!("../docs/install.md");
+    let table = manual
+        .lines()
+        .find(|it| it.starts_with("[target."))
+        .unwrap();
+    let runner = format!(
+        "--config={}.runner = {launcher:?}",
+        table.trim_matches(['[', ']'])
+    );
     for kind in ["--lib", "--test=integration", "--doc"] {
         cargo_test(kind, "7").succeeds();
         for recipe in ["--features=in-lib", &runner] {
@@ -50,6 +58,8 @@ fn both_recipes_cover_every_kind_of_cargo_test() {
             assert!(reported && !buggy.status.success(), "{buggy}");
         }
     }
+    let fuzzed = cargo_test("--lib", "7").env("RUSTFLAGS", "--cfg fuzzing");
+    fuzzed.arg(runner).succeeds();
 }
 
 fn fuzzer(name: &str, flags: &[&str]) -> PathBuf {

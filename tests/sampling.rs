@@ -5,6 +5,7 @@ mod support;
 use std::env;
 use std::hint::black_box;
 
+use support::fleet::{LAUNCHER, folder, guarder, json};
 use support::{SIGABRT, SIGSEGV, Scenario, program};
 
 fn case(name: &str) -> Scenario {
@@ -58,6 +59,83 @@ fn guards_of_other_blocks_are_explained_too() {
     rare.dies(SIGSEGV, "guarder: heap ");
 }
 
+#[needs::test(native)]
+fn a_log_or_the_launcher_turns_the_handler_on() {
+    let freed = || case("reads_a_freed_large_block");
+    let launched = || freed().under(&[LAUNCHER.to_str().unwrap()]);
+    for options in ["report_segv=on", "log_format=text", "log_path=stderr"] {
+        freed()
+            .options(options)
+            .dies(SIGSEGV, "guarder: use after free");
+    }
+    for silent in [
+        freed().options(""),
+        freed().options("log_format=json,report_segv=off"),
+    ] {
+        assert_eq!(silent.dies(SIGSEGV, "").stderr, "");
+    }
+    launched()
+        .options("")
+        .dies(SIGSEGV, "guarder: use after free");
+    assert_eq!(
+        launched()
+            .options("report_segv=off")
+            .dies(SIGSEGV, "")
+            .stderr,
+        ""
+    );
+    freed().options("log_format=text,on_error=log").succeeds();
+}
+
+#[test]
+fn an_overflow_into_a_guard_is_grouped_and_taken_to_its_line() {
+    let log = folder("guard").join("heap.log");
+    for size in [8, 48, 5000, 200_000, 3_000_000].repeat(8) {
+        let options = format!("log_format=json,log_path={log:?}");
+        case("overflows_in_a_loop")
+            .arg(size)
+            .options(&options)
+            .dies(SIGSEGV, "");
+    }
+    for size in [8, 5000, 200_000, 3_000_000].repeat(5) {
+        let backwards = case("overflows_in_a_loop").arg(size).arg("backwards");
+        backwards
+            .options("report_segv=on")
+            .dies(SIGSEGV, "guarder: heap underflow");
+    }
+    let log = log.to_str().unwrap();
+    let summary = guarder(&["--summarize", log]).succeeds();
+    assert!(
+        summary.stdout.contains("heap overflow: 40 reports"),
+        "{summary}"
+    );
+    let source = include_str!("programs/reports.c");
+    let line = source
+        .lines()
+        .position(|it| it.ends_with("the endless loop"));
+    for report in guarder(&["--symbolize", log])
+        .succeeds()
+        .stdout
+        .lines()
+        .map(json)
+    {
+        assert_eq!(
+            report["detected"][0]["source"][0]["line"],
+            line.unwrap() + 1
+        );
+    }
+}
+
+#[test]
+fn a_handler_of_the_programs_own_comes_after_the_report() {
+    for name in ["has_a_handler_from_before", "has_a_handler_from_after"] {
+        let outcome = case(name)
+            .options("report_segv=on")
+            .dies(SIGSEGV, "\nown handler");
+        assert_eq!(outcome.stderr.matches("guarder: ").count(), 1, "{outcome}");
+    }
+}
+
 #[test]
 fn about_one_block_in_n_is_sampled() {
     let outcome = case("counts_samples").options("sample=100").succeeds();
@@ -76,6 +154,7 @@ fn other_signals_go_where_they_would_without_sampling() {
         "handles_a_crash_once",
         "protects_its_own_block",
         "recovers_often",
+        "sees_only_its_own_handlers",
     ] {
         let (with, without) = (case(name).output(), case(name).options("").output());
         assert_eq!(
@@ -102,7 +181,7 @@ fn the_handler_survives_what_programs_do_with_handlers() {
     for name in ["recovers_and_then_fails", "fails_on_a_small_signal_stack"] {
         case(name).dies(SIGSEGV, "guarder: use after free");
     }
-    case("restores_with_signal").dies(SIGSEGV, "");
+    case("restores_with_signal").dies(SIGSEGV, "guarder: use after free");
     case("restores_with_signal_and_raises").dies(SIGSEGV, "");
 }
 

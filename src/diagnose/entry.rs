@@ -6,12 +6,12 @@ use super::escape::Quoted;
 use super::signature::Signature;
 use super::{Fault, Report, Stats, Time, json};
 use crate::settings::LogFormat;
-use crate::sys::task;
+use crate::sys::sandbox;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Entry<'a> {
     Report(&'a Report),
-    /// The first line of a text report, which goes ahead of the rest if the program is about to die.
+    /// The first line of a text report, which goes ahead of the rest.
     Headline(&'a Fault),
     /// The rest of that report.
     Details(&'a Report),
@@ -39,7 +39,7 @@ impl Entry<'_> {
             Self::Details(report) => report.write_details(out),
             Self::Withheld(count) => writeln!(out, "guarder: {count} more faults were not shown"),
             Self::Statistics(stats) => {
-                let process = task::process();
+                let process = sandbox::process();
                 write!(out, "guarder: statistics of process {process}\n{stats}")
             }
             Self::Warning(reason) | Self::Stop(reason) => writeln!(out, "guarder: {reason}"),

@@ -2,9 +2,22 @@
 
 use core::fmt;
 
-use crate::heap::{Access, Fault};
+use super::{Access, Fault, FaultKind};
 
 impl Fault {
+    /// `None` if the backtrace has to do with the bug. Otherwise it is that of whichever call
+    /// happened to look, and this number is all that tells such bugs apart: the word of a freed
+    /// block that was written. A block's size would not do, since one bug meets blocks of many.
+    pub(super) fn late_mark(&self) -> Option<usize> {
+        /// Words beyond these are more likely elements of an array than fields.
+        const FIELDS: usize = 32;
+        let offset = self.block.and_then(|it| self.address.checked_sub(it.start));
+        match self.kind {
+            FaultKind::WriteAfterFree => Some(offset.map_or(FIELDS, |it| FIELDS.min(it / 8))),
+            _ => self.found_in_passing.then_some(0),
+        }
+    }
+
     /// A line that says which bytes were touched, counted from the block's start. It never shows
     /// their values, from which a canary could be worked out.
     pub(super) fn write_bytes_concerned(&self, out: &mut dyn fmt::Write) -> fmt::Result {

@@ -6,7 +6,7 @@ use super::demangle::Name;
 use super::escape::{Hex, Lossy, Printable};
 use super::symbols::{PROGRAM, Symbols};
 use crate::sys::module::Module;
-use crate::sys::{environment, file};
+use crate::sys::{environment, file, sandbox};
 
 /// Displays as the path of the main program.
 pub(super) struct Program;
@@ -15,7 +15,8 @@ impl fmt::Display for Program {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut buffer = [0; 512];
         // A daemon that has changed its root has no `/proc`.
-        let path = file::read_link(PROGRAM, &mut buffer).or(environment::started_as());
+        let path = sandbox::unless_entered(|| file::read_link(PROGRAM, &mut buffer))
+            .or(environment::started_as());
         Lossy(path.unwrap_or(b"program")).fmt(out)
     }
 }

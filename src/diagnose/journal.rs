@@ -43,12 +43,17 @@ impl Journal {
     }
 }
 
-/// Stands for the kind of fault and the backtrace.
+/// Stands for what the signature does, and is cheaper.
 fn fingerprint(report: &Report) -> u32 {
     let mix = |hash: usize, frame: &usize| {
         (hash.rotate_left(23) ^ frame).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     };
-    let hash = (report.detected.frames().iter()).fold(report.fault.kind as usize, mix);
+    let marks = match (report.fault.late_mark(), &report.allocated) {
+        (None, _) => report.detected.frames(),
+        (Some(_), Some(allocated)) => allocated.frames(),
+        (Some(mark), None) => &[mark],
+    };
+    let hash = marks.iter().fold(report.fault.kind as usize, mix);
     (hash >> 32) as u32 | 1
 }
 

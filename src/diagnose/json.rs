@@ -6,7 +6,7 @@ use super::escape::{Hex, Lossy, Quoted};
 use super::frame::{Namer, Place, Program};
 use super::signature::Signature;
 use super::{Access, Report, Time, Trace};
-use crate::sys::task;
+use crate::sys::{sandbox, task};
 
 const VERSION: u32 = 1;
 
@@ -16,7 +16,7 @@ pub(super) fn write_line(
     time: Time,
     members: impl FnOnce(&mut dyn Write) -> fmt::Result,
 ) -> fmt::Result {
-    let (program, pid) = (Quoted(Program), task::process());
+    let (program, pid) = (Quoted(Program), sandbox::process());
     write!(out, r#"{{"version":{VERSION},"time":"{time}","#)?;
     write!(out, r#""program":{program},"pid":{pid},"#)?;
     members(out)?;
@@ -33,6 +33,9 @@ pub(super) fn write_report(out: &mut dyn Write, report: &Report) -> fmt::Result 
     }
     if let Some(size) = fault.claimed_size {
         write!(out, r#","freed_as":{size}"#)?;
+    }
+    if fault.late_mark().is_some() {
+        out.write_str(r#","found_late":true"#)?;
     }
     match fault.access {
         Some(Access::Read) => out.write_str(r#","access":"read""#)?,

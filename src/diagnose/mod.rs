@@ -14,6 +14,7 @@ mod signature;
 mod spare;
 pub(crate) mod status;
 mod stop;
+pub(crate) mod stray;
 mod symbols;
 mod table;
 mod text;

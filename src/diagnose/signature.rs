@@ -2,8 +2,8 @@
 
 use core::fmt::{self, Write};
 
+use super::Report;
 use super::escape::{Hex, Lossy};
-use super::{FaultKind, Report};
 use crate::sys::module::Module;
 
 /// More frames would tell apart the callers of one faulty function.
@@ -22,14 +22,17 @@ impl Signature {
     pub fn of(report: &Report) -> Self {
         let fault = &report.fault;
         let mut signature = Self::of_text(format_args!("{}", fault.kind));
-        if fault.found_in_passing || fault.kind == FaultKind::WriteAfterFree {
-            // The backtrace is that of whichever call happened to look.
-            signature.add(Module::program(), fault.block.map_or(0, |block| block.size));
-            return signature;
-        }
-        let frames = report.detected.program_frames();
+        let trace = match (fault.late_mark(), &report.allocated) {
+            (None, _) => &report.detected,
+            (Some(_), Some(allocated)) => allocated,
+            (Some(mark), None) => {
+                signature.add(Module::program(), mark);
+                return signature;
+            }
+        };
+        let frames = trace.program_frames();
         // In a stripped program the allocator's frames cannot be told from the rest.
-        let may_hold_ours = frames.len() == report.detected.frames().len();
+        let may_hold_ours = frames.len() == trace.frames().len();
         for &address in frames.iter().take(FRAMES << u32::from(may_hold_ours)) {
             if let Some(module) = Module::containing(address) {
                 signature.add(Some(module), address.wrapping_sub(module.bias));

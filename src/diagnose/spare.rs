@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::sys::file::{Descriptor, Identity};
-use crate::sys::logging;
+use crate::sys::{logging, sandbox};
 
 /// Takes no lock, since a report may come from a signal handler or a child of `fork`.
 pub(super) struct Spare {
@@ -34,9 +34,18 @@ impl Spare {
     }
 
     /// `None` also if the program has closed it, and perhaps given its number to another file.
+    /// In a sandbox that cannot be asked, so [`Self::verify`] has the last word.
     pub fn get(&self) -> Option<Descriptor> {
         let spare = Descriptor(self.number.load(Relaxed));
-        (spare.0 != 0 && self.file.is(spare.identity())).then_some(spare)
+        let is_ours = || sandbox::is_entered() || self.file.is(spare.identity());
+        (spare.0 != 0 && is_ours()).then_some(spare)
+    }
+
+    /// Says whether it is still there, and forgets it if not.
+    pub fn verify(&self) -> bool {
+        let number = self.get().map_or(0, |spare| spare.0);
+        self.number.store(number, Relaxed);
+        number != 0
     }
 
     pub fn has_root_changed(&self) -> bool {

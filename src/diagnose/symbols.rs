@@ -4,6 +4,7 @@ use core::ffi::CStr;
 
 use crate::sys::file::Contents;
 use crate::sys::module::Module;
+use crate::sys::sandbox;
 use crate::sys::unwind::memory_equals;
 
 /// The main program's file, even if it has been renamed or deleted.
@@ -15,7 +16,7 @@ pub(super) struct Symbols(Contents);
 impl Symbols {
     /// `None` also if the file has been replaced by another build, whose names would mislead.
     pub fn of(module: &Module) -> Option<Self> {
-        let contents = Contents::of(module.path().unwrap_or(PROGRAM))?;
+        let contents = sandbox::unless_entered(|| Contents::of(module.path().unwrap_or(PROGRAM)))?;
         let is_loaded = |(address, note)| memory_equals(module.bias.wrapping_add(address), note);
         let is_same_build = Elf(contents.bytes()).notes()?.all(is_loaded);
         is_same_build.then_some(Self(contents))

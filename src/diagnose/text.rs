@@ -6,7 +6,7 @@ use super::escape::{Lossy, Printable, ShellWord};
 use super::frame::Program;
 use super::signature::Signature;
 use super::{FaultKind, Report, Time};
-use crate::sys::task;
+use crate::sys::{sandbox, task};
 
 impl Report {
     /// All but the first line. Unlike that line, this needs system calls and reads files.
@@ -14,9 +14,9 @@ impl Report {
         self.fault.write_bytes_concerned(out)?;
         let (time, program, signature) = (Time(self.time), Printable(Program), Signature::of(self));
         writeln!(out, "  signature {signature}, at {time} in {program}")?;
-        let (process, thread) = (task::process(), self.detected.thread());
+        let (process, thread) = (sandbox::process(), self.detected.thread());
         write!(out, "  detected in process {process}, thread {thread}")?;
-        if thread == task::thread() {
+        if thread == task::thread_without_asking() {
             write!(
                 out,
                 " \"{}\"",

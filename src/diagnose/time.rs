@@ -3,7 +3,7 @@
 use core::fmt;
 use core::time::Duration;
 
-use crate::sys::logging;
+use crate::sys::task;
 
 /// Displays in UTC, as `2025-03-01T14:05:09.042Z`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -11,7 +11,7 @@ pub(crate) struct Time(pub Duration);
 
 impl Time {
     pub fn now() -> Self {
-        Self(logging::now())
+        Self(task::now())
     }
 
     /// The year, the month and the day.

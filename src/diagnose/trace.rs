@@ -22,7 +22,10 @@ impl Trace {
 
     #[inline(never)]
     pub(crate) fn of(walk: impl Iterator<Item = Frame>) -> Self {
-        Self::new(task::thread(), walk.map(|frame| frame.instruction()))
+        Self::new(
+            task::thread_without_asking(),
+            walk.map(|frame| frame.instruction()),
+        )
     }
 
     /// The frames without the allocator's at the start, which would only push the program's down.

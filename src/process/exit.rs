@@ -29,10 +29,11 @@ extern "C" fn on_exit() {
     if runtime.heap.options.stats {
         print_stats();
     }
-    if runtime.heap.options.sample != 0 {
-        trap::disarm();
+    if cfg!(feature = "serves-libc") || !is_being_unloaded() {
+        return;
     }
-    if !cfg!(feature = "serves-libc") && is_being_unloaded() && empty() {
+    trap::disarm();
+    if empty() {
         thread::forget();
         log::close();
         // SAFETY: no block is live, and no other thread may call a library that is being unloaded.

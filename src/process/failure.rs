@@ -1,15 +1,14 @@
 //! What follows a fault: its report, the program's hook, and the end.
 
 use core::mem;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::time::Duration;
 
 use super::runtime::Runtime;
-use crate::diagnose::{Entry, Fault, FaultKind, Report, Time, Trace, log, status};
+use crate::diagnose::{Entry, Fault, FaultKind, Report, Trace, log, status};
 use crate::modes::sample;
 use crate::settings::{LogFormat, OnError};
-use crate::sys::{self, task};
+use crate::sys::{self, sandbox, task};
 
 /// Called with no lock held. Returns only under `on_error=log`.
 #[cold]
@@ -32,10 +31,14 @@ pub(super) fn report(runtime: &Runtime, fault: &Fault, trace: &dyn Fn() -> Trace
     journal.faults.fetch_add(1, Relaxed);
     status::note_fault(fault.kind);
     let is_fatal = runtime.heap.options.on_error == OnError::Abort;
-    let has_headline = is_fatal && runtime.heap.options.log_format == LogFormat::Text;
-    if has_headline {
-        // Before the stack is walked or a module is opened, which a sandbox may punish.
-        log::write(Entry::Headline(fault));
+    // What follows may make calls that a sandbox punishes, unless it is one that we know of.
+    let has_headline = runtime.heap.options.log_format == LogFormat::Text && !sandbox::is_entered();
+    let announce = || {
+        own_up_to_withheld(runtime);
+        has_headline.then(|| log::write(Entry::Headline(fault)));
+    };
+    if is_fatal {
+        announce();
     }
 
     let history = fault
@@ -50,10 +53,12 @@ pub(super) fn report(runtime: &Runtime, fault: &Fault, trace: &dyn Fn() -> Trace
         detected: trace(),
         allocated: history.and_then(|history| history.allocated.get()),
         freed: history.and_then(|history| history.freed.get().filter(|_| was_freed)),
-        time: Time::now().0,
+        time: task::now(),
     };
     if is_fatal || journal.admits(&report, task::seconds()) {
-        own_up_to_withheld(runtime);
+        if !is_fatal {
+            announce();
+        }
         let entry = if has_headline {
             Entry::Details
         } else {
@@ -97,13 +102,13 @@ pub(super) fn own_up_to_withheld(runtime: &Runtime) {
     }
 }
 
-/// The process and the thread that are reporting, or zero. A lock would not do: a hook may fork,
+/// The thread that is reporting, or zero. A lock would not do: a hook may fork,
 /// hang, or fail in its turn.
-static REPORTER: AtomicU64 = AtomicU64::new(0);
+static REPORTER: AtomicU32 = AtomicU32::new(0);
 /// Set once the reporter's hook has returned. No thread's number has this bit.
-const DYING: u64 = 1 << 31;
-/// How long a thread waits for another's report, in milliseconds.
-const PATIENCE: u32 = 5000;
+const DYING: u32 = 1 << 31;
+/// How long a thread waits for another's report, in naps.
+const PATIENCE: u32 = 500;
 
 /// The right to report, so that two threads' reports do not mix.
 pub(super) struct Turn {
@@ -113,15 +118,15 @@ pub(super) struct Turn {
 
 impl Turn {
     pub fn take() -> Self {
-        let this = u64::from(task::process()) << 32 | u64::from(task::thread());
+        let this = task::thread_without_asking();
         let (mut last_seen, mut waited) = (0, 0);
         loop {
             let holder = REPORTER.load(Relaxed);
             waited = if holder == last_seen { waited + 1 } else { 0 };
             last_seen = holder;
-            let is_another_thread = holder >> 32 == this >> 32 && holder & !DYING != this;
+            let is_another_thread = holder != 0 && holder & !DYING != this;
             if is_another_thread && waited < PATIENCE {
-                task::sleep(Duration::from_millis(1));
+                task::nap();
             } else if REPORTER
                 .compare_exchange(holder, this, Acquire, Relaxed)
                 .is_ok()
@@ -129,6 +134,13 @@ impl Turn {
                 let is_nested = holder == this;
                 return Self { is_nested };
             }
+        }
+    }
+
+    /// A child of `fork` waits for no thread of its parent's.
+    pub fn forget() {
+        if REPORTER.load(Relaxed) != 0 {
+            REPORTER.store(0, Relaxed);
         }
     }
 

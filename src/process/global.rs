@@ -200,6 +200,7 @@ impl Guarder {
         if self.hands_back() {
             return system_allocate(layout, zeroed);
         }
+        super::trap::outlast_rusts_start();
         let request = request(layout).zeroed_if(zeroed);
         // SAFETY: the caller is used only within this call.
         or_null(raw::allocate(request, &unsafe {

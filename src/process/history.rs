@@ -4,7 +4,6 @@
 use core::ptr::NonNull;
 
 use super::runtime::Runtime;
-use super::trap;
 use crate::diagnose::Trace;
 use crate::modes::sample;
 
@@ -26,7 +25,6 @@ fn note_allocation(runtime: &Runtime, block: NonNull<u8>) -> Option<NonNull<u8>>
     let _unlocked = runtime.unlock();
     if let Some(history) = sample::begin_history(&runtime.heap, block.as_ptr() as usize) {
         history.allocated.set(&Trace::capture());
-        trap::arm();
     }
     Some(block)
 }
@@ -50,6 +48,5 @@ fn note_free(runtime: &Runtime, address: usize) {
             .is_some_and(|(word, _)| word.is_in_use())
     {
         history.freed.set(&Trace::capture());
-        trap::arm();
     }
 }

@@ -10,7 +10,9 @@ pub use super::access::{
     Glance, check_access, check_copy, is_readable, object_size, shortfall, surely_fit, usable_size,
 };
 pub use super::fast;
+pub use super::log::{before_changing_root, before_entering_sandbox};
 use super::runtime::Runtime;
+pub use super::trap::{note_new_handler, without_our_handler};
 use super::{failure, history, partition, start, thread};
 use crate::diagnose::{Report, Stats, census, pool_census};
 use crate::heap::Cache;

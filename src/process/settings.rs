@@ -3,10 +3,12 @@
 use core::fmt::{self, Write};
 
 use crate::diagnose::status;
-use crate::settings::{Abilities, FILE, Help, LONGEST_FILE, Metadata, Options, Settings};
+use crate::settings::{
+    Abilities, Allocator, FILE, Help, LAUNCHED, LONGEST_FILE, Metadata, Options, Settings,
+};
 use crate::sys::file::{self, File};
 use crate::sys::pkey::Key;
-use crate::sys::{self, Errno, Lock, Output, Snapshot, environment, exports, logging};
+use crate::sys::{self, Errno, Lock, Output, Snapshot, environment, exports, logging, module};
 
 /// Every program on the machine prints them.
 const MOST_COMPLAINTS: usize = 5;
@@ -15,10 +17,22 @@ const MOST_COMPLAINTS: usize = 5;
 pub(super) fn get(base: &Options) -> Options {
     static SETTLED: Lock<Option<Options>> = Lock::new(None);
     *SETTLED.lock().get_or_insert_with(|| {
-        let mut settings = Settings::new(base);
+        let mut in_code = *base;
+        // That feature displaces the sanitizer's `malloc`, and so leaves nobody to hand back to.
+        if !cfg!(feature = "malloc") && environment::has_address_sanitizer() {
+            in_code.allocator = Allocator::System;
+        }
+        let mut settings = Settings::new(&in_code);
         if !base.ignore_environment {
             apply_surroundings(&mut settings);
         }
+        let is_launched = !base.ignore_environment
+            && environment::variable(LAUNCHED.as_bytes()).is_some()
+            && !environment::is_privileged();
+        settings.settle_handler(
+            is_launched,
+            cfg!(feature = "serves-libc") || module::is_in_program(),
+        );
         if settings.options.log_path.is_relative() {
             anchor_log(&mut settings.options);
         }

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8};
 
 use super::access::Checks;
 use super::runtime::Runtime;
-use super::{fork, libc_names, log, settings, thread};
+use super::{fork, libc_names, log, settings, thread, trap};
 use crate::settings::{Allocator, Options};
 use crate::sys::pages::{self, Access, Span};
 use crate::sys::{Lock, entropy, is_locking, signal};
@@ -157,6 +157,7 @@ fn make(base: &Options) -> Option<()> {
             assume_started()
         };
         log::prepare(&runtime.heap.options);
+        trap::arm(&runtime.heap.options);
         if fork::is_forking() {
             fork::freeze(runtime);
         }

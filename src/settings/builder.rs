@@ -145,6 +145,13 @@ impl Options {
         self
     }
 
+    /// Whether a handler for `SIGSEGV` reports an access to a guard page or a freed large block.
+    /// Unless this is called, it does so with a log, with sampling, and under the launcher.
+    pub const fn report_segv(mut self, on: bool) -> Self {
+        self.report_segv = Some(on);
+        self
+    }
+
     /// What follows a report.
     pub const fn on_error(mut self, action: OnError) -> Self {
         self.on_error = action;

@@ -19,6 +19,9 @@ pub(crate) use table::Help;
 pub(crate) use types::{Allocator, Copies, Destination, LogPath, Ratio, Wipe};
 pub use types::{GuardSide, LogFormat, Metadata, OnError, Quarantine, Sites};
 
+/// The variable by which the launcher makes itself known.
+pub(crate) const LAUNCHED: &str = "GUARDER_LAUNCHED=";
+
 /// The allocator's settings, fixed at start-up.
 ///
 /// Start from a preset and adjust it. `/etc/guarder.conf` and `GUARDER_OPTIONS` apply on top,
@@ -65,6 +68,8 @@ pub struct Options {
     pub(crate) on_error: OnError,
     pub(crate) log_path: LogPath,
     pub(crate) log_format: LogFormat,
+    /// `None` is `auto`.
+    pub(crate) report_segv: Option<bool>,
     pub(crate) stats: bool,
     pub(crate) guard_markers: bool,
     pub(crate) huge_pages: bool,
@@ -107,6 +112,7 @@ impl Options {
             on_error: OnError::Abort,
             log_path: LogPath::STDERR,
             log_format: LogFormat::Text,
+            report_segv: None,
             stats: false,
             guard_markers: true,
             huge_pages: true,
@@ -179,6 +185,7 @@ impl Options {
             on_error: self.on_error,
             log_path: self.log_path,
             log_format: self.log_format,
+            report_segv: self.report_segv,
             stats: self.stats,
             guard_markers: self.guard_markers,
             huge_pages: self.huge_pages,

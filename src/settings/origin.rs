@@ -72,6 +72,25 @@ impl Settings {
         self.note_changes(&before, Origin::Unavailable);
     }
 
+    /// Turns `report_segv=auto` on where something shows that reports are wanted. A handler must not
+    /// outlive its code, so a library that can be unloaded takes only sampling for such a sign.
+    pub fn settle_handler(&mut self, is_launched: bool, is_permanent: bool) {
+        let origin = |name| self.each().find(|it| it.0 == name).map(|it| it.2);
+        let cause = match self.options.report_segv {
+            Some(_) => None,
+            None if self.options.sample != 0 => origin("sample"),
+            None if self.is_default() && !is_launched || !is_permanent => None,
+            None => (["log_path", "log_format"].into_iter().filter_map(origin))
+                .find(|&it| it != Origin::Default)
+                .or(is_launched.then_some(Origin::Environment)),
+        };
+        if let Some(cause) = cause {
+            let before = self.options;
+            self.options.report_segv = Some(true);
+            self.note_changes(&before, cause);
+        }
+    }
+
     pub fn is_default(&self) -> bool {
         self.origins.iter().all(|&it| it == Origin::Default)
     }

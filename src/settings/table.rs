@@ -286,6 +286,14 @@ pub(super) static TABLE: &[Entry] = &[
         get: |options| shown::choice(options.log_format, FORMATS),
     },
     Entry {
+        name: "report_segv",
+        range: "auto, on or off",
+        default: "auto",
+        help: "Report an access to a guard page or a freed large block, from a signal handler",
+        set: |options, text| value::switch_or_auto(text).map(|new| options.report_segv = new),
+        get: |options| (options.report_segv).map_or(Shown::Word("auto"), shown::switch),
+    },
+    Entry {
         name: "stats",
         range: SWITCH,
         default: "off",

@@ -52,6 +52,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("on_error=log", base.on_error(OnError::Log)),
         ("log_path=/Log/a-b_c", base.log_to("/Log/a-b_c")),
         ("log_format=json", base.log_format(LogFormat::Json)),
+        ("report_segv=off", base.report_segv(false)),
         ("stats=on", base.stats(true)),
         ("guard_markers=off", base.guard_markers(false)),
         ("huge_pages=off", base.huge_pages(false)),

@@ -23,6 +23,10 @@ pub(super) fn choice<T: Copy>(text: &[u8], choices: &[(&str, T)]) -> Option<T> {
     Some(*chosen)
 }
 
+pub(super) fn switch_or_auto(text: &[u8]) -> Option<Option<bool>> {
+    switch(text).map(Some).or(is(text, "auto").then_some(None))
+}
+
 pub(super) fn switch(text: &[u8]) -> Option<bool> {
     let among = |words: &str| {
         let mut words = words.as_bytes().split(|byte| *byte == b' ');

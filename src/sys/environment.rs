@@ -51,6 +51,11 @@ pub(crate) fn is_privileged() -> bool {
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
+/// Whether AddressSanitizer is linked in. It sees only the blocks of its own `malloc`.
+pub(crate) fn has_address_sanitizer() -> bool {
+    weak!("__asan_init") != 0
+}
+
 /// The path that the program was started by.
 pub(crate) fn started_as() -> Option<&'static [u8]> {
     // SAFETY: the entry is null, or a C string at the top of the stack.

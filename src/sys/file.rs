@@ -66,18 +66,18 @@ pub(crate) struct Descriptor(pub usize);
 impl Descriptor {
     pub const STDERR: Self = Self(2);
 
-    /// Writes as much as the file will take, and says whether that was all.
-    pub fn write(self, mut bytes: &[u8]) -> bool {
+    /// Writes as much as the file will take, and fails unless that was all.
+    pub fn write(self, mut bytes: &[u8]) -> Result<(), Errno> {
         while !bytes.is_empty() {
             let arguments = [self.0, bytes.as_ptr() as usize, bytes.len()];
             // SAFETY: the kernel only reads the slice.
             match unsafe { syscall(libc::SYS_write, arguments) } {
                 Err(Errno(libc::EINTR)) => {}
-                Ok(0) | Err(_) => return false,
-                Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),
+                Ok(0) => return Err(Errno(libc::ENOSPC)),
+                written => bytes = bytes.get(written?..).unwrap_or_default(),
             }
         }
-        true
+        Ok(())
     }
 
     /// A second descriptor for the same file, with a number of `lowest` or more.

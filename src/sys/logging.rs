@@ -2,15 +2,32 @@
 
 use core::ffi::CStr;
 use core::mem;
-use core::time::Duration;
 
 use super::file::{Descriptor, File, Identity};
-use super::syscall;
+use super::{Errno, sandbox, signal, syscall};
+
+/// How a log tells one message from the next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Framing {
+    /// It is a file, and has lines.
+    Lines,
+    /// It is the system log, and each write is a message.
+    Datagrams,
+    /// It is the system log, and each message ends in a NUL.
+    Stream,
+}
 
 /// A connection to the system log. A write waits at most a second for room.
-pub(crate) fn system_log() -> Option<File> {
+pub(crate) fn system_log() -> Option<(File, Framing)> {
+    match connect(libc::SOCK_DGRAM) {
+        Err(Errno(libc::EPROTOTYPE)) => Some((connect(libc::SOCK_STREAM).ok()?, Framing::Stream)),
+        socket => Some((socket.ok()?, Framing::Datagrams)),
+    }
+}
+
+fn connect(kind: i32) -> Result<File, Errno> {
     const PATH: &[u8] = b"/dev/log";
-    let kind = (libc::SOCK_DGRAM | libc::SOCK_CLOEXEC) as usize;
+    let kind = (kind | libc::SOCK_CLOEXEC) as usize;
     let patience = [1_u64, 0];
     // SAFETY: an address is all integers. The kernel only reads it and the `timeval`, whose sizes
     // it is told.
@@ -18,23 +35,17 @@ pub(crate) fn system_log() -> Option<File> {
         let mut address: libc::sockaddr_un = mem::zeroed();
         address.sun_family = libc::AF_UNIX as _;
         (address.sun_path.iter_mut().zip(PATH)).for_each(|(to, &byte)| *to = byte as _);
-        let socket = File(syscall(libc::SYS_socket, [libc::AF_UNIX as usize, kind, 0]).ok()?);
+        let socket = File(syscall(
+            libc::SYS_socket,
+            [libc::AF_UNIX as usize, kind, 0],
+        )?);
         let [level, name] = [libc::SOL_SOCKET, libc::SO_SNDTIMEO].map(|it| it as usize);
         let (value, size) = (patience.as_ptr() as usize, size_of_val(&patience));
-        syscall(libc::SYS_setsockopt, [socket.0, level, name, value, size]).ok()?;
+        syscall(libc::SYS_setsockopt, [socket.0, level, name, value, size])?;
         let (place, size) = (&raw const address as usize, size_of_val(&address));
-        syscall(libc::SYS_connect, [socket.0, place, size]).ok()?;
-        Some(socket)
+        syscall(libc::SYS_connect, [socket.0, place, size])?;
+        Ok(socket)
     }
-}
-
-/// The time since the start of 1970.
-pub(crate) fn now() -> Duration {
-    let mut time = [0_u64; 2];
-    let arguments = [libc::CLOCK_REALTIME as usize, time.as_mut_ptr() as usize];
-    // SAFETY: a `timespec` is two words.
-    _ = unsafe { syscall(libc::SYS_clock_gettime, arguments) };
-    Duration::new(time[0], time[1] as u32)
 }
 
 pub(crate) fn is_superuser() -> bool {
@@ -57,6 +68,25 @@ pub(crate) fn root_folder() -> Option<Identity> {
 }
 
 impl Descriptor {
+    /// Says whether the file took all of `bytes`. One that is full or has no reader makes the kernel
+    /// send a signal, which would end the program, so that is caught.
+    pub fn write_quietly(self, bytes: &[u8]) -> bool {
+        const SIGNALS: [(i32, i32); 2] =
+            [(libc::EFBIG, libc::SIGXFSZ), (libc::EPIPE, libc::SIGPIPE)];
+        if sandbox::is_entered() {
+            return self.write(bytes).is_ok();
+        }
+        let mask = signal::block(&SIGNALS.map(|(_, signal)| signal));
+        let outcome = self.write(bytes);
+        for (errno, signal) in SIGNALS {
+            if outcome == Err(Errno(errno)) {
+                signal::discard(signal);
+            }
+        }
+        mask.map(signal::set_mask);
+        outcome.is_ok()
+    }
+
     pub fn close(self) {
         drop(File(self.0));
     }

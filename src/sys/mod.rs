@@ -21,6 +21,7 @@ pub(crate) mod module;
 mod output;
 pub(crate) mod pages;
 pub(crate) mod pkey;
+pub(crate) mod sandbox;
 mod scratch;
 pub(crate) mod shared;
 pub(crate) mod signal;

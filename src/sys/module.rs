@@ -32,6 +32,14 @@ pub unsafe fn with_constants_writable(change: impl FnOnce()) {
     }
 }
 
+/// Whether this code is part of the executable, and not of a library.
+pub(crate) fn is_in_program() -> bool {
+    let start = weak!("__ehdr_start");
+    // SAFETY: the linker defines that symbol only if the headers are loaded.
+    start != 0
+        && unsafe { segments_after_header(start).as_ptr() as u64 == libc::getauxval(libc::AT_PHDR) }
+}
+
 /// A loaded executable or shared library. Valid until it is unloaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Module {

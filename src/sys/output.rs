@@ -25,7 +25,7 @@ impl Output {
     }
 
     fn flush(&mut self) {
-        self.descriptor.write(&self.pending[..self.len]);
+        self.descriptor.write_quietly(&self.pending[..self.len]);
         self.len = 0;
     }
 }

@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_void};
 use core::ptr;
 
 use super::pages::{self, Access, Span};
-use super::{syscall, task};
+use super::{sandbox, syscall, task};
 
 pub(crate) type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
@@ -100,7 +100,7 @@ pub(crate) fn raise() {
 
 /// Runs `work` on a stack of its own, since a signal stack may have only a few KiB to spare.
 ///
-/// Other signals wait meanwhile: the kernel would take the signal stack for unused.
+/// Other signals wait meanwhile, except in a sandbox: the kernel would take the signal stack for unused.
 pub(crate) fn with_room<F: FnMut()>(mut work: F) {
     const ROOM: usize = 512 << 10;
 
@@ -114,7 +114,7 @@ pub(crate) fn with_room<F: FnMut()>(mut work: F) {
         return work();
     };
     let stack = Span::between(mapping.start + guard, mapping.end());
-    let mask = set_mask(!0);
+    let mask = sandbox::unless_entered(|| Some(set_mask(!0)));
     // SAFETY: the mapping is ours alone, and is in use only during `call_on_stack`.
     unsafe {
         match pages::protect(stack, Access::ReadWrite) {
@@ -123,17 +123,42 @@ pub(crate) fn with_room<F: FnMut()>(mut work: F) {
         }
         pages::unmap(mapping);
     }
-    set_mask(mask);
+    mask.map(set_mask);
 }
 
 /// Returns the signals that were blocked before.
 pub(super) fn set_mask(blocked: u64) -> u64 {
+    change_mask(libc::SIG_SETMASK, blocked).unwrap_or(0)
+}
+
+/// Blocks these signals too, and returns those that were blocked before.
+pub(super) fn block(signals: &[c_int]) -> Option<u64> {
+    change_mask(libc::SIG_BLOCK, set_of(signals))
+}
+
+/// Takes a blocked signal away, if it is waiting.
+pub(super) fn discard(signal: c_int) {
+    let (set, no_time) = (set_of(&[signal]), [0_u64; 2]);
+    let args = [&raw const set as usize, 0, no_time.as_ptr() as usize, 8];
+    // SAFETY: the kernel only reads the set and the `timespec`.
+    let _ = unsafe { syscall(libc::SYS_rt_sigtimedwait, args) };
+}
+
+fn set_of(signals: &[c_int]) -> u64 {
+    signals.iter().map(|signal| 1 << (signal - 1)).sum()
+}
+
+fn change_mask(how: c_int, set: u64) -> Option<u64> {
     let mut before = 0u64;
-    let (new, old) = (&raw const blocked as usize, &raw mut before as usize);
-    let args = [libc::SIG_SETMASK as usize, new, old, 8];
+    let args = [
+        how as usize,
+        &raw const set as usize,
+        &raw mut before as usize,
+        8,
+    ];
     // SAFETY: both pointers are to sets of eight bytes.
-    let _ = unsafe { syscall(libc::SYS_rt_sigprocmask, args) };
-    before
+    unsafe { syscall(libc::SYS_rt_sigprocmask, args) }.ok()?;
+    Some(before)
 }
 
 /// # Safety

@@ -1,9 +1,10 @@
 //! Who is running, and the time.
 
 use core::ffi::{CStr, c_long};
+use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
-use super::syscall;
+use super::{futex, sandbox, syscall};
 
 pub(crate) fn process() -> u32 {
     identifier(libc::SYS_getpid)
@@ -11,6 +12,19 @@ pub(crate) fn process() -> u32 {
 
 pub(crate) fn thread() -> u32 {
     identifier(libc::SYS_gettid)
+}
+
+/// libc's record of [`thread`], which a child of `vfork` or of a bare `clone` shares with its parent.
+pub(crate) fn thread_without_asking() -> u32 {
+    let mut clock = 0;
+    // SAFETY: this thread exists, and the call writes only `clock`.
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+    match clock {
+        // Before glibc 2.34, a program without libpthread has no such record, and one thread.
+        0 => sandbox::process(),
+        // The kernel's name for a thread's clock.
+        _ => !(clock >> 3) as u32,
+    }
 }
 
 fn identifier(call: c_long) -> u32 {
@@ -27,26 +41,39 @@ pub(crate) fn processors() -> usize {
     mask.iter().map(|word| word.count_ones() as usize).sum()
 }
 
-/// The name that `ps` shows for this thread.
+/// The name that `ps` shows for this thread. Empty in a sandbox.
 pub(crate) fn thread_name(buffer: &mut [u8; 16]) -> &[u8] {
     let args = [libc::PR_GET_NAME as usize, buffer.as_mut_ptr() as usize];
     // SAFETY: the kernel writes at most 16 bytes.
-    let _ = unsafe { syscall(libc::SYS_prctl, args) };
+    sandbox::unless_entered(|| unsafe { syscall(libc::SYS_prctl, args) }.ok());
     CStr::from_bytes_until_nul(buffer).map_or(&[], CStr::to_bytes)
+}
+
+/// The time since the start of 1970.
+pub(crate) fn now() -> Duration {
+    read_clock(libc::CLOCK_REALTIME_COARSE)
 }
 
 /// Whole seconds on a clock that never goes back.
 pub(crate) fn seconds() -> u64 {
-    let mut time = [0u64; 2];
-    let args = [libc::CLOCK_MONOTONIC as usize, time.as_mut_ptr() as usize];
-    // SAFETY: a `timespec` is two words.
-    let _ = unsafe { syscall(libc::SYS_clock_gettime, args) };
-    time[0]
+    read_clock(libc::CLOCK_MONOTONIC_COARSE).as_secs()
 }
 
-/// May return early.
-pub(crate) fn sleep(duration: Duration) {
-    let time = [duration.as_secs(), duration.subsec_nanos().into()];
-    // SAFETY: a `timespec` is two words, and the kernel only reads it.
-    let _ = unsafe { syscall(libc::SYS_nanosleep, [time.as_ptr() as usize]) };
+/// libc reads a coarse clock with no system call. But it may be hooked, so it serves only in need.
+fn read_clock(clock: libc::clockid_t) -> Duration {
+    let mut time = [0_u64; 2];
+    let place = time.as_mut_ptr();
+    // SAFETY: a `timespec` is two words.
+    unsafe {
+        match sandbox::is_entered() {
+            true => _ = libc::clock_gettime(clock, place.cast()),
+            false => _ = syscall(libc::SYS_clock_gettime, [clock as usize, place as usize]),
+        }
+    }
+    Duration::new(time[0], time[1] as u32)
+}
+
+/// Sleeps for 10 ms.
+pub(crate) fn nap() {
+    futex::stays(&AtomicU32::new(0), 0, 1);
 }

@@ -1,6 +1,7 @@
 // What daemons do before they meet a bug. With DAEMON_WAITS set, a case then says "ready" and waits for its input to end.
-#include "scenario.h"
+#include "seccomp.h"
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/prctl.h>
 
 #ifdef OWN_MALLOC
@@ -56,6 +57,16 @@ static void overflows_and_keeps(void) {
     for (int i = 0; i < 10000000; i++) free(malloc(48));
 }
 
+// One bug, which meets blocks of many sizes. The argument is the offset of the field that it writes.
+static void writes_to_freed_blocks(void) {
+    for (size_t size = 40; size < 400; size += 30) {
+        volatile char *block = malloc(size);
+        free((void *)block);
+        block[number_argument(0)] ^= 1;
+        for (int i = 0; i < 20000; i++) free(malloc(size));
+    }
+}
+
 static void takes_an_odd_name(void) { prctl(PR_SET_NAME, "a\"\\\n\xff\x1b"), frees_twice(); }
 
 // Takes the steps that its arguments name, and then fails.
@@ -69,6 +80,10 @@ static void settles(void) {
         else if (!strcmp(*step, "silence")) dup2(open("/dev/null", O_WRONLY), 2);
         else if (!strcmp(*step, "close")) for (int file = 2; file < 1024; file++) close(file);
         else if (!strcmp(*step, "reuse")) for (int file = open("data", O_WRONLY | O_CREAT, 0600), i = 9; i < 1000; i++) dup2(file, i);
+        else if (!strcmp(*step, "sandbox")) filter_calls((int[]){SYS_socket, SYS_openat, SYS_fstat}, 3, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+        else if (!strcmp(*step, "lenient")) refuse_call(SYS_ptrace, EPERM);
+        else if (!strcmp(*step, "full")) EXPECT(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){0, 0}));
+        else if (!strcmp(*step, "unread")) { int ends[2]; EXPECT(!pipe(ends) && !close(ends[0]) && dup2(ends[1], 2) == 2), signal(SIGPIPE, SIG_DFL); }
         else EXPECT(!"a known step");
     }
     frees_twice();
@@ -95,4 +110,4 @@ static void damages_its_record(void) {
 
 CASES(CASE(frees_twice), CASE(frees_twice_elsewhere), CASE(idles), CASE(loses_its_first_thread),
       CASE(overflows_and_frees), CASE(overflows_and_keeps), CASE(takes_an_odd_name), CASE(settles),
-      CASE(floods_and_forks), CASE(damages_its_record), CASE(holds))
+      CASE(floods_and_forks), CASE(damages_its_record), CASE(holds), CASE(writes_to_freed_blocks))

@@ -68,11 +68,20 @@ FRAME void reads_before_the_start(void) {
 FRAME void reads_an_empty_block(void) { control(), make_block(0)[0]; }
 
 FRAME void reads_into_a_bags_guard(void) {
-    make_block(MIB);  // installs the handler
     for (int i = 0; i < 100000; i++) {
         volatile char *beyond = make_block(48) + 64;
         if (guarder_object_size((char *)beyond) != SIZE_MAX) *beyond;
     }
+}
+
+FRAME void overflows_in_a_loop(void) {
+    volatile char *block = make_block(number_argument(0));
+    for (ptrdiff_t i = 0, step = arguments[3] ? -1 : 1;; i += step) block[i] = 1;  // the endless loop
+}
+
+FRAME void reads_a_freed_large_block(void) {
+    volatile char *block = make_block(64 * MIB);
+    drop_block(block), block[8];
 }
 
 // ---- Hard places to report from.
@@ -236,6 +245,22 @@ static void handles_a_crash_once(void) { handle_with(note, SA_RESETHAND), crashe
 
 static void passes_a_heap_fault_on(void) { handle_with(pass_on, 0), reads_after_free(); }
 
+// As Apache's and Redis's handlers do.
+static void die_of_it(int number) { write(2, "own handler\n", 12), signal(number, SIG_DFL); }
+static void has_a_handler_from_before(void) { signal(SIGSEGV, die_of_it), reads_a_freed_large_block(); }
+static void has_a_handler_from_after(void) { control(), has_a_handler_from_before(); }
+
+static void sees_only_its_own_handlers(void) {
+    struct sigaction seen;
+    control();
+    EXPECT(!sigaction(SIGSEGV, NULL, &seen) && seen.sa_handler == SIG_DFL && !seen.sa_flags);
+    EXPECT(signal(SIGSEGV, die_of_it) == SIG_DFL);
+    handle_with(note, SA_RESETHAND);
+    EXPECT(earlier.sa_handler == die_of_it && !(earlier.sa_flags & (SA_SIGINFO | SA_RESETHAND)));
+    EXPECT(!sigaction(SIGSEGV, NULL, &seen) && seen.sa_sigaction == note);
+    EXPECT(seen.sa_flags & SA_RESETHAND && sigismember(&seen.sa_mask, SIGUSR1));
+}
+
 static void recovers_often(void) {
     for (int i = 0; i < 100; i++) {
         handle_with(recover, 0);
@@ -299,7 +324,9 @@ static void holds_many_blocks(void) {
     *(volatile char *)blocks[count - 1];
 }
 
-CASES(CASE(control), CASE(frees_twice), CASE(frees_the_middle), CASE(writes_past_the_end),
+CASES(CASE(overflows_in_a_loop), CASE(reads_a_freed_large_block), CASE(has_a_handler_from_before),
+      CASE(has_a_handler_from_after), CASE(sees_only_its_own_handlers),
+      CASE(control), CASE(frees_twice), CASE(frees_the_middle), CASE(writes_past_the_end),
       CASE(writes_before_the_start), CASE(writes_after_free), CASE(reads_after_free),
       CASE(claims_another_size), CASE(reads_past_the_end), CASE(reads_before_the_start),
       CASE(has_a_frame_pointer), CASE(eight_threads_fail), CASE(fails_with_no_descriptor_left),

@@ -1,4 +1,7 @@
-// Correct programs whose system calls are filtered.
+// Programs whose system calls are filtered.
+#include <setjmp.h>
+#include <signal.h>
+
 #include "seccomp.h"
 
 static void exercise(void) {
@@ -87,5 +90,25 @@ static void mappings_are_filtered(void) {
     exercise();
 }
 
-CASES(CASE(only_memory_calls_after_start_up), CASE(without_madvise), CASE(without_mremap), CASE(without_getrandom),
+// The argument is "bug" for a double free in the sandbox, "guard" for a read of a freed large
+// block, or anything else for no fault. A handler of the program's own has to work there too.
+static sigjmp_buf recovery;
+static void recover(int number) { siglongjmp(recovery, 1); }
+
+static void may_only_write(void) {
+    static const int allowed[] = {SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_futex,
+                                  SYS_write, SYS_exit_group, SYS_rt_sigreturn};
+    printf("%d", getpid()), fflush(stdout);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = recover, .sa_flags = SA_NODEFER}, NULL);
+    filter_calls(allowed, COUNT(allowed), SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS);
+    if (!sigsetjmp(recovery, 0)) *(volatile char *)8 = 1;
+    churn((void *)2000);
+    char *volatile small = malloc(48), *volatile large = malloc(64 * MIB);
+    free(small), free(large);
+    if (!strcmp(arguments[2], "bug")) free(small);
+    if (!strcmp(arguments[2], "guard") && !sigsetjmp(recovery, 0)) *(volatile char *)large;
+    churn((void *)2000);
+}
+
+CASES(CASE(may_only_write), CASE(only_memory_calls_after_start_up), CASE(without_madvise), CASE(without_mremap), CASE(without_getrandom),
       CASE(without_files), CASE(advice_is_filtered), CASE(mappings_are_filtered))

@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::settings::LAUNCHED;
 use crate::sys::Variable;
 
 const NAMES: &[&str] = &["libguarder.so.0", "libguarder.so"];
@@ -32,6 +33,7 @@ pub fn variables() -> Result<Vec<Variable>, String> {
         }
         _ => entries.insert(0, path.as_ref()),
     }
+    variables.push((LAUNCHED.trim_end_matches('='), "1".into()));
     variables.push(("LD_PRELOAD", entries.join(":".as_ref())));
     Ok(variables)
 }

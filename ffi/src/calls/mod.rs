@@ -17,6 +17,7 @@ mod next;
 mod transfer;
 mod unhooked;
 mod variadic;
+mod watched;
 
 use guarder_trampolines as _;
 
@@ -27,7 +28,7 @@ use transfer::{Incoming, IncomingItems, Line, Outgoing, OutgoingItems, Packet};
 /// Another library's `ifunc` resolver has called a function that needs libc to have started.
 #[cold]
 fn too_early() -> ! {
-    crate::malloc::system::refuse(c"guarder: a stream or a format was used during relocation\n")
+    crate::malloc::system::refuse(c"guarder: a function of libc was called during relocation\n")
 }
 
 /// `wchar_t`.
@@ -112,9 +113,10 @@ declare! {
             Format::new(to, limit, format).fortified(flag, room, limit);
     }
 
-    // Passed on here too, but not checked. See `loader` and `unhooked`.
+    // Passed on here too, but not checked. See `loader`, `watched` and `unhooked`.
     others {
         dlopen, dlmopen, dlsym, dlvsym,
+        sigaction, signal, __sysv_signal, prctl, chroot,
         pthread_key_create, pthread_key_delete, pthread_setspecific, pthread_getcpuclockid
     }
 

@@ -58,6 +58,15 @@ fn both_recipes_cover_every_kind_of_cargo_test() {
             assert!(reported && !buggy.status.success(), "{buggy}");
         }
     }
+    // The recipe for `unsafe` code traps reads too.
+    let read = |index| {
+        let words = ["--features=in-lib", "--", "--ignored"];
+        let test = words.iter().fold(cargo_test("--lib", index), Scenario::arg);
+        test.options("preset=debug,guard_side=after,guard_align=1")
+    };
+    assert!(read("6").succeeds().stdout.contains(" 1 passed"));
+    let buggy = read("7").output();
+    assert!(buggy.stderr.contains("guarder: heap overflow"), "{buggy}");
     let fuzzed = cargo_test("--lib", "7").env("RUSTFLAGS", "--cfg fuzzing");
     fuzzed.arg(runner).succeeds();
 }

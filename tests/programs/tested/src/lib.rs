@@ -18,3 +18,11 @@ pub fn write() {
 fn unit() {
     write();
 }
+
+#[test]
+#[ignore]
+fn read() {
+    let index = std::env::var("INDEX").unwrap().parse().unwrap();
+    let block = std::hint::black_box(vec![0_u8; 7]);
+    unsafe { block.as_ptr().add(index).read_volatile() };
+}

@@ -10,8 +10,9 @@
 //! A double free, an overflow or a write after free now stops the program with a report.
 //! [`Options`] trades time and memory for protection.
 //!
-//! The crate has two features to choose from:
+//! The crate has three features to choose from:
 //!
+//! - `allocator-api2` adds `Guarder::partition`, an allocator that keeps a collection apart.
 //! - `fallback` lets it compile where guarder cannot run, such as on macOS, on Windows and under
 //!   Miri. There it forwards to the system's allocator, and [`Guarder::is_active`] is false.
 //! - `malloc` defines C's `malloc` in the executable, so that its C and C++ code is covered too.
@@ -63,6 +64,8 @@ cfg_if! {
         mod sys; // the kernel, libc and assembly
 
         pub use process::Guarder;
+        #[cfg(feature = "allocator-api2")]
+        pub use process::PartitionAllocator;
         #[doc(hidden)]
         pub use process::raw;
     } else {
@@ -81,6 +84,8 @@ cfg_if! {
         mod settings;
 
         pub use fallback::Guarder;
+        #[cfg(feature = "allocator-api2")]
+        pub use fallback::PartitionAllocator;
     }
 }
 

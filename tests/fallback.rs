@@ -11,7 +11,13 @@ fn interface(flags: &[&str], is_fallback: bool) -> BTreeSet<String> {
     let folder = support::scratch().join("interface");
     _ = fs::remove_dir_all(folder.join("doc"));
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["rustdoc", "-q", "-p=guarder", "--lib", "-F=fallback"]);
+    cargo.args([
+        "rustdoc",
+        "-q",
+        "-p=guarder",
+        "--lib",
+        "-F=fallback,allocator-api2",
+    ]);
     cargo.arg("--target-dir").arg(&folder).arg("--").args(flags);
     assert!(cargo.status().unwrap().success());
     assert_eq!(

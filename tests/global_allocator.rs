@@ -205,3 +205,33 @@ fn write_after_free_is_found_on_reuse() {
         },
     );
 }
+
+#[test]
+fn a_collection_in_a_partition_keeps_its_own_addresses() {
+    use std::collections::HashSet;
+
+    use allocator_api2::vec::Vec;
+
+    // The pages of a vector that grows from nothing to a large block, and shrinks back, many times.
+    let pages = |name| {
+        let mut pages = HashSet::new();
+        for _ in 0..20 {
+            let mut secret = Vec::new_in(ALLOCATOR.partition(name));
+            for len in (0..21).chain((0..20).rev()).map(|bits| 1 << bits) {
+                secret.resize(len, 7_u8);
+                secret.shrink_to_fit();
+                assert_eq!((secret[0], secret.capacity()), (7, len));
+                pages.insert(secret.as_ptr().addr() / 4096);
+            }
+            secret.clear();
+            secret.shrink_to_fit();
+        }
+        pages
+    };
+    let secrets = pages(1);
+    assert!(!secrets.is_disjoint(&pages(1)) && secrets.is_disjoint(&pages(2)));
+    let mut ordinary = (0..20_000).map(|number| black_box(vec![0_u8; 1 << (number % 12)]));
+    assert!(ordinary.all(|block| !secrets.contains(&(block.as_ptr().addr() / 4096))));
+    let mut too_long = Vec::<u8, _>::new_in(ALLOCATOR.partition(1));
+    assert!(too_long.try_reserve(1 << 60).is_err());
+}

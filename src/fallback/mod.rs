@@ -4,11 +4,16 @@
 //! can break another platform's build. `tests/fallback.rs` holds the two to the same signatures.
 
 mod allocator;
+#[cfg(feature = "allocator-api2")]
+#[path = "../process/partition_allocator.rs"]
+mod partition_allocator;
 
 use core::fmt;
 
 use crate::findings::{Report, Stats, Trace};
 pub use allocator::Guarder;
+#[cfg(feature = "allocator-api2")]
+pub use partition_allocator::PartitionAllocator;
 
 // No fault is found and no code is named on this target, so these have little to show.
 

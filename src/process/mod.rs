@@ -12,6 +12,8 @@ mod history;
 mod libc_names;
 mod log;
 mod partition;
+#[cfg(feature = "allocator-api2")]
+mod partition_allocator;
 pub mod raw;
 pub(crate) mod runtime;
 mod settings;
@@ -22,3 +24,5 @@ mod thread;
 mod trap;
 
 pub use global::Guarder;
+#[cfg(feature = "allocator-api2")]
+pub use partition_allocator::PartitionAllocator;

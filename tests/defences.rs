@@ -9,9 +9,9 @@ const ALL: &[&str] = &["fast", "default", "strict"];
 const WIPING: &[&str] = &["default", "strict"];
 
 /// Sizes with and without padding and offsets, in slots below a page, from a page up, and the largest.
-const IN_SLOTS: &[usize] = &[1, 8, 16, 24, 100, 1000, 4096, 20_000, 262_143];
+const IN_SLOTS: &[usize] = &[1, 8, 16, 24, 100, 1000, 4096, 20_000, 126_975];
 /// Sizes with pages of their own.
-const LARGE: &[usize] = &[262_144, (3 << 20) + 5];
+const LARGE: &[usize] = &[126_976, (3 << 20) + 5];
 const EVERY_KIND: &[usize] = &[
     1,
     8,
@@ -21,8 +21,8 @@ const EVERY_KIND: &[usize] = &[
     1000,
     4096,
     20_000,
-    262_143,
-    262_144,
+    126_975,
+    126_976,
     (3 << 20) + 5,
 ];
 
@@ -197,7 +197,7 @@ fn a_write_that_skips_the_canary_is_reported() {
     let padding = after.at(&[1, 17, 100, 900]).count(8);
     padding.is_reported("heap overflow");
     for skipped in [8, 31] {
-        let margin = |side: Trial| side.under(WIPING).at(&[1024, 4096, 20_000, 262_143]);
+        let margin = |side: Trial| side.under(WIPING).at(&[1024, 4096, 20_000, 126_975]);
         margin(after).count(skipped).is_reported("heap overflow");
         margin(before).count(skipped).is_reported("heap underflow");
     }
@@ -312,7 +312,7 @@ fn freed_contents_are_erased() {
     for case in ["is_erased", "lost_tail_is_erased"] {
         let erasure = trial(case)
             .under(WIPING)
-            .at(&[1000, 200, 20_000, 262_143, 3 << 20]);
+            .at(&[1000, 200, 20_000, 126_975, 3 << 20]);
         erasure.fails_with("wipe=off").holds();
     }
 }

@@ -28,7 +28,6 @@ cases_succeed!(
         thread_starts_while_memory_is_out,
         sparse_calloc_stays_cheap,
         large_blocks_spare_mappings,
-        program_takes_nearly_every_mapping,
         locked_blocks_come_back_zeroed,
         everything_locked needs locking,
         core_dump_stays_small,
@@ -43,6 +42,11 @@ cases_succeed!(
     "limits.c",
     ["", "metadata=server"],
     [memory_goes_back_from_any_thread]
+);
+cases_succeed!(
+    "limits.c",
+    ["", "guard_markers=on", "guard_markers=off"],
+    [program_takes_nearly_every_mapping]
 );
 cases_succeed!("limits.c", ["", "preset=debug"], [growth_is_linear]);
 cases_succeed!(

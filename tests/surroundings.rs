@@ -113,10 +113,6 @@ fn without_guard_markers_a_filter_that_kills_need_allow_only_the_listed_advice()
         libc::MADV_POPULATE_WRITE,
         libc::MADV_HUGEPAGE,
         libc::MADV_NOHUGEPAGE,
-        libc::MADV_COLD,
-        libc::MADV_DOFORK,
-        libc::MADV_KEEPONFORK,
-        libc::MADV_DODUMP,
         MADV_GUARD_REMOVE,
     ];
     let kills = |allowed| advice_filter(0, allowed).options("guard_markers=off");
@@ -133,20 +129,20 @@ fn a_filter_on_the_flags_of_mmap_need_allow_only_four() {
 }
 
 #[test]
-fn without_guard_markers_a_collector_reads_every_writable_mapping() {
+fn a_collector_reads_every_writable_mapping() {
     let scan = scenario("scanners.c", "read_every_writable_mapping");
-    scan.options("guard_markers=off").succeeds();
+    scan.succeeds();
 }
 
 #[needs::test(gdb)]
-fn without_guard_markers_gcore_saves_every_block() {
+fn gcore_saves_every_block() {
     let core = support::scratch().join("scanners.core");
     let preload = format!("set environment LD_PRELOAD={}", library().display());
     let save = format!("gcore {}", core.display());
     let commands = ["-ex", &preload, "-ex", "run", "-ex", &save, "--args"];
     let stopped = scenario("scanners.c", "stop_for_the_debugger").without_preload();
     let gdb = [&["gdb", "-nx", "-batch"][..], &commands].concat();
-    stopped.options("guard_markers=off").under(&gdb).succeeds();
+    stopped.under(&gdb).succeeds();
     let saved = std::fs::read(&core).unwrap();
     std::fs::remove_file(core).unwrap();
     let blocks = saved.windows(12).filter(|text| text == b"live block #");

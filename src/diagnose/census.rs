@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::{ClassStats, Stats};
 use crate::heap::class::{CLASS_COUNT, SizeClass};
 use crate::heap::slot::{Bag, Slot, State};
-use crate::heap::{BOOKS, Block, Heap};
+use crate::heap::{BOOKS, Block, Heap, Phase};
 use crate::sys::memory::Residency;
 
 const _: () = assert!(CLASS_COUNT <= Stats::MOST_CLASSES);
@@ -22,7 +22,7 @@ pub(crate) fn count_blocks(heap: &Heap) -> Stats {
     for record in heap
         .large_records()
         .iter()
-        .filter(|it| it.word.load().is_in_use())
+        .filter(|it| it.phase().is_in_use())
     {
         let block = record.block();
         stats.large_blocks += 1;
@@ -61,10 +61,10 @@ pub(super) fn count_blocks_of(bag: &'static Bag, class: &mut ClassStats) {
 pub(crate) fn count_pages(heap: &Heap, stats: &mut Stats) {
     let residency = Residency::new(heap.page);
     for record in heap.large_records().iter() {
-        let (word, block) = (record.word.load(), record.block());
-        if word.is_in_use() {
+        let (phase, block) = (record.phase(), record.block());
+        if phase.is_in_use() {
             stats.resident_bytes += resident_bytes_of(heap, &residency, block);
-        } else if word.state() == State::Free {
+        } else if phase == Phase::Freed {
             stats.released_bytes += block.pages(heap.page).len;
         }
     }

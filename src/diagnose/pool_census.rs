@@ -67,7 +67,7 @@ fn each_part(heap: &Heap, mut visit: impl FnMut(PoolKey, &dyn Fn(&mut ClassStats
     }
     for record in heap.large_records().iter() {
         let (class, partition, block) = (SizeClass::EMPTY, record.partition(), record.block());
-        if partition != 0 && record.word.load().is_in_use() {
+        if partition != 0 && record.phase().is_in_use() {
             visit(PoolKey { class, partition }, &|total| {
                 total.live_blocks += 1;
                 total.live_bytes += block.size;

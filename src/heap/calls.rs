@@ -39,7 +39,7 @@ impl Heap {
     ) -> Option<NonNull<u8>> {
         match self.class_of(request).filter(|_| !purpose.needs_extent()) {
             Some(class) => self.allocate_in_slot(cache, class, request, supply),
-            None => self.allocate_large(cache, request, purpose),
+            None => (self.shared.large).allocate(self, &mut cache.local, request, purpose),
         }
     }
 
@@ -108,7 +108,9 @@ impl Heap {
                         self.free_slot(cache, live);
                     }
                 }
-                Owner::Large(record) => self.free_large(cache, record, address, claim),
+                Owner::Large(record) => {
+                    (self.shared.large).free(self, &mut cache.local, record, (address, claim))
+                }
             }
         }
     }
@@ -135,7 +137,13 @@ impl Heap {
                 let request = request.at_most(ABSURD);
                 // SAFETY: the caller's promise.
                 return unsafe {
-                    self.resize_large(cache, record, (address, claim), request, purpose)
+                    (self.shared.large).resize(
+                        self,
+                        cache,
+                        (record, (address, claim)),
+                        request,
+                        purpose,
+                    )
                 };
             }
         };
@@ -206,7 +214,7 @@ impl Heap {
     /// Records the fault in freeing `address`, which is not the start of a block in use.
     #[cold]
     #[inline(never)]
-    fn refuse(&self, local: &mut Local, known: Option<Block>, address: usize) {
+    pub(super) fn refuse(&self, local: &mut Local, known: Option<Block>, address: usize) {
         let kind = match known {
             Some(block) if block.start == address => FaultKind::DoubleFree,
             _ => FaultKind::InvalidFree,

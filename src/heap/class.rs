@@ -11,8 +11,10 @@ use crate::sys::pages::{Span, round_down, round_up};
 /// Every block, slot and offset is a multiple of this.
 pub(crate) const ALIGN: usize = 16;
 pub(crate) const CANARY_LEN: usize = 8;
-/// The largest size, and the largest offset, that a slot's word holds.
-pub(crate) const MAX_SMALL: usize = (1 << 18) - 1;
+/// The largest block in a slot. glibc may map a longer one, which a program may then free with its
+/// pages altered.
+pub(crate) const MAX_SMALL: usize = (124 << 10) - 1;
+/// The largest offset that a slot's word holds.
 pub(crate) const MAX_OFFSET: usize = (1 << 14) - ALIGN;
 /// A slot of this size may hold a whole page, which a program may protect.
 pub(crate) const BIG_SLOT: usize = 4096;

@@ -16,7 +16,6 @@ impl Heap {
         shards.chain(books).chain([
             self.shared.inspection.raw(),
             self.shared.large.idle.raw(),
-            self.shared.large.recycler.raw(),
             self.shared.regions.raw(),
             self.shared.caches.raw(),
             self.arena.raw_lock(),

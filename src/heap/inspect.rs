@@ -216,7 +216,7 @@ impl Heap {
                 self.step_through_bags(place, budget, depth)
             } else if let Some(record) = self.shared.large.records.get(place.record) {
                 place.record += 1;
-                (16, self.inspect_large(record, depth))
+                (16, self.shared.large.inspect(self, record, depth))
             } else {
                 *place = Patrol::default();
                 return None;

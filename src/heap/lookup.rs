@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::class::SizeClass;
 use super::slot::{Bag, Slot, State, Word};
 use super::space::Entry;
-use super::{Access, Block, Cache, Fault, FaultKind, Heap, Large};
+use super::{Access, Block, Cache, Fault, FaultKind, Heap, Large, Phase};
 use crate::sys::pages::{self, Span};
 
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl Heap {
         match self.owner(address) {
             Owner::Nobody => None,
             Owner::Slot(slot) => Some(slot.word().load()).map(|word| (word, slot.block(word))),
-            Owner::Large(record) => Some((record.word.load(), record.block())),
+            Owner::Large(record) => Some((word_of(record), record.block())),
         }
     }
 
@@ -74,11 +74,14 @@ impl Heap {
         if word.is_in_use() && (block.start..=block.end()).contains(&address) {
             return Some(block.end() - address);
         }
-        // The heap owns some addresses without mapping them, and a program may map those itself.
-        let is_surely_ours = self.is_in_region(address)
-            || (word.is_in_use() && self.pages_around(block).contains(address));
-        let is_ours = is_surely_ours || !pages::is_readable(address);
-        (is_ours && word.state() != State::Busy).then_some(0)
+        (word.state() != State::Busy && !self.is_the_programs(address)).then_some(0)
+    }
+
+    /// The heap owns some addresses without mapping them, and a program may map those itself.
+    fn is_the_programs(&self, address: usize) -> bool {
+        let is_in_extent =
+            matches!(self.owner(address), Owner::Large(it) if it.mapped().contains(address));
+        !is_in_extent && !self.is_in_region(address) && pages::is_mapped(address)
     }
 
     /// A quick `len <= bytes_left`, for every copy that a program makes. False is no verdict.
@@ -100,8 +103,9 @@ impl Heap {
         } else if entry.has(Entry::LARGE) {
             // SAFETY: as in `owner`.
             let record = unsafe { &*(entry.record() as *const Large) };
-            let (word, block) = (record.word.load(), record.block());
-            fits(word, block.size, address.wrapping_sub(block.start))
+            let (phase, block) = (record.phase(), record.block());
+            let left = block.size.checked_sub(address.wrapping_sub(block.start));
+            phase.is_in_use() && left.is_some_and(|left| len <= left)
         } else {
             false
         }
@@ -114,9 +118,7 @@ impl Heap {
             Owner::Slot(slot) if slot.word().load().is_in_use() && slot.bag().has_bytes() => {
                 slot.span()
             }
-            Owner::Large(record) if record.word.load().is_in_use() => {
-                self.pages_around(record.block())
-            }
+            Owner::Large(record) if record.phase().is_in_use() => self.pages_around(record.block()),
             _ => return false,
         };
         access == Access::Read && room.contains(span.start) && span.len <= room.end() - span.start
@@ -130,8 +132,9 @@ impl Heap {
     pub fn explain(&self, address: usize) -> Option<Fault> {
         let nearest = match self.owner(address) {
             Owner::Nobody => return None,
+            _ if self.is_the_programs(address) => return None,
             Owner::Slot(slot) => nearest_block(slot.bag(), address),
-            Owner::Large(record) => Some((record.word.load(), record.block())),
+            Owner::Large(record) => Some((word_of(record), record.block())),
         };
         let nearest = nearest.filter(|&(word, _)| word != Word::FRESH);
         let kind = match nearest {
@@ -173,6 +176,19 @@ impl Heap {
     pub fn mapped_bytes(&self) -> usize {
         self.regions().mapped()
     }
+}
+
+/// A large block's phase, as a slot's word would have it.
+fn word_of(record: &Large) -> Word {
+    let state = match record.phase() {
+        Phase::Unused | Phase::Ready => State::Fresh,
+        Phase::Busy => State::Busy,
+        Phase::Live(family) => State::Live(family),
+        Phase::Damaged => State::Damaged,
+        Phase::Freed => State::Free,
+        Phase::Retired => State::Retired,
+    };
+    Word::new(state, 0, 0)
 }
 
 /// The freed block that held `address`, or else the nearest live one.

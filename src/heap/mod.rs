@@ -46,7 +46,7 @@ use crossbeam_utils::CachePadded;
 
 pub(crate) use self::books::{BOOKS, Ledger};
 pub(crate) use self::cache::{Cache, Faults};
-pub(crate) use self::large::{Large, Purpose};
+pub(crate) use self::large::{Large, Phase, Purpose};
 pub(crate) use self::lookup::Owner;
 pub use self::lookup::Totals;
 pub use self::request::{Claim, Request};

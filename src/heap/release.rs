@@ -22,7 +22,8 @@ impl Heap {
         for shard in self.shards.all {
             shard.lock().drain(self, &mut cache.local, Occasion::Trim);
         }
-        self.release_everywhere(&mut cache.local, Urge::Pages) | self.drop_recycled_pages()
+        self.release_everywhere(&mut cache.local, Urge::Pages)
+            | self.shared.large.trim(self, &mut cache.local)
     }
 
     /// From now on, gives pages back only to `trim`, or at a limit.
@@ -44,7 +45,7 @@ impl Heap {
         for record in self
             .large_records()
             .iter()
-            .filter(|it| it.word.load().is_in_use())
+            .filter(|it| it.phase().is_in_use())
         {
             let _ = pages::populate(record.block().pages(self.page));
         }
@@ -54,7 +55,7 @@ impl Heap {
     pub(super) fn give_up_idle_space(&self, local: &mut Local) -> bool {
         let before = self.regions().mapped();
         self.release_everywhere(local, Urge::Space);
-        let had_pages = self.give_up_idle_extents(local);
+        let had_pages = self.shared.large.trim(self, local);
         let mut regions = self.regions();
         regions.give_up_unused();
         had_pages || regions.mapped() < before
@@ -199,12 +200,7 @@ impl Heap {
     /// Unmaps a bag that has nothing lent. It keeps its address, where it may be mapped again.
     fn unmap_bag(&self, ledger: &mut Ledger, local: &mut Local, bag: &'static Bag) -> Option<()> {
         let span = bag.span();
-        let mut regions = self.regions();
-        let keeps_address = bag.key.partition == 0 || regions.can_own_unmapped();
-        if !keeps_address || !regions.can_unmap(span) {
-            return None;
-        }
-        drop(regions);
+        self.regions().can_unmap(span).then_some(())?;
         self.verify_before_release(local, bag, span);
         if bag
             .slots()

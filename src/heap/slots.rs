@@ -10,10 +10,8 @@ use super::class::{ALIGN, MAX_OFFSET, MAX_SMALL, SizeClass, margins};
 use super::pool::Supply;
 use super::slot::{Custody, Depth, Live, PoolKey, Ready, Slot, Witness};
 use super::{Claim, Heap, Request};
-use crate::sys::pages::{self, Span, round_up};
+use crate::sys::pages::round_up;
 
-/// glibc maps blocks of this size, so a program may free one whose pages it has protected.
-const MAPPED_BY_GLIBC: usize = 128 << 10;
 /// Where a pool holds more than this in slots of one big class, it keeps no pages for them.
 const MOST_RESIDENT_CANDIDATES: usize = 32 << 20;
 
@@ -27,11 +25,15 @@ impl Heap {
         } else if align == ALIGN {
             return self.classes.holding(size);
         }
-        let is_protectable = align >= self.page && size + align >= MAPPED_BY_GLIBC;
-        if align > MAX_OFFSET || is_protectable {
+        if align > MAX_OFFSET || size + align > MAX_SMALL {
             return None;
         }
-        self.classes.holding(self.padded(request) + align - ALIGN)
+        // The room that it takes to align the block stands in for the room for an offset.
+        let needed = self.padded(request).max(1) + align - ALIGN;
+        SizeClass::all().skip(1).find(|class| {
+            let (before, after) = margins(class.slot_size());
+            before + needed + after <= class.slot_size()
+        })
     }
 
     /// A page-aligned block has its last page to itself, since a program may protect it.
@@ -153,17 +155,7 @@ impl Heap {
 
     #[inline(never)]
     pub(super) fn free_slot(&self, cache: &mut Cache, live: Live) {
-        let (class, block) = (live.slot().bag().key.class, live.block());
-        if block.size >= MAPPED_BY_GLIBC - self.page {
-            let own_pages: Span = block.span().inner_pages(self.page);
-            // SAFETY: the block has been given up.
-            if unsafe { pages::restore(own_pages) }.is_err() {
-                // Its pages cannot be reached, so it is never used again.
-                // SAFETY: as above.
-                let _ = unsafe { pages::advise(own_pages, pages::Advice::Discard) };
-                return live.abandon();
-            }
-        }
+        let class = live.slot().bag().key.class;
         if live.is_damaged() {
             self.count_out(&mut cache.local, -(class.slot_size() as isize));
             return live.retire();

@@ -262,7 +262,7 @@ fn a_request_that_no_machine_could_serve_costs_nothing() {
     for size in [(1 << 47) - (1 << 30), (1 << 47) - 1, usize::MAX] {
         assert_eq!(program.ask(Request::new(size)), None);
     }
-    assert!(program.heap.regions().can_own_unmapped());
+    assert!(program.ask(Request::new(1 << 20)).is_some());
 }
 
 #[test]

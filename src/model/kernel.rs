@@ -18,7 +18,6 @@ const CALLS: [c_long; 5] = [SYS_mmap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Quirks {
     pub ignores_advice: bool,
-    pub ignores_hints: bool,
 }
 
 /// Lets `after` calls pass, then refuses `count` of them.
@@ -122,7 +121,7 @@ impl Drop for Kernel {
 
 impl State {
     fn call(&mut self, number: c_long, given: &[usize]) -> Result<usize, Errno> {
-        let mut args: [usize; 6] = core::array::from_fn(|at| *given.get(at).unwrap_or(&0));
+        let args: [usize; 6] = core::array::from_fn(|at| *given.get(at).unwrap_or(&0));
         if task::process() != self.process {
             // SAFETY: the server answers for the call.
             return unsafe { syscall(number, args) };
@@ -131,8 +130,6 @@ impl State {
         let (span, has) = (Span { start, len }, |flag: i32| flags & flag as usize != 0);
         if number != SYS_mmap || has(libc::MAP_FIXED) {
             self.assert_mapped(span, number);
-        } else if self.quirks.ignores_hints && !has(libc::MAP_FIXED_NOREPLACE) {
-            args[0] = 0;
         }
         if number == SYS_mremap && has(libc::MREMAP_FIXED) {
             self.assert_mapped(Span::between(new_start, new_start + new_len), number);

@@ -54,11 +54,13 @@ pub fn run(bytes: &[u8], trouble: Trouble) {
     else {
         return assert!(kernel.has_refused(), "no heap for {setup:?}");
     };
+    program.heap.guards.count_mappings(setup.mappings_taken);
     for step in steps.as_chunks().0 {
         let step = Step::decode(step, trouble);
         trace(&step);
         program.take(step);
     }
+    program.heap.guards.count_mappings(-setup.mappings_taken);
     program.finish();
 }
 

@@ -32,7 +32,7 @@ const SETTINGS: [(&str, &[&str]); 21] = [
     ("sweep", &["off", "off", "on"]),
     ("metadata", &["local", "local", "pkey", "server"]),
     ("on_error", &["abort", "log"]),
-    ("guard_markers", &["on", "off"]),
+    ("guard_markers", &["auto", "on", "off"]),
 ];
 
 pub(super) const FAMILIES: [Family; 3] = [Family::Malloc, Family::New, Family::NewArray];
@@ -42,6 +42,8 @@ pub(super) struct Setup {
     pub options: Options,
     pub seed: u8,
     pub quirks: Quirks,
+    /// How many mappings the heap is to think that it has used already.
+    pub mappings_taken: isize,
     pub first_refusal: Refusal,
 }
 
@@ -76,8 +78,8 @@ impl Setup {
             seed: *seed,
             quirks: Quirks {
                 ignores_advice: quirks & 0x07 == 0x07,
-                ignores_hints: quirks & 0x38 == 0x38,
             },
+            mappings_taken: [0, 0, 25_000, 40_000][usize::from(quirks >> 3) % 4],
             first_refusal: Refusal::decode([*refusal, 0, 0, 0]),
         }
     }

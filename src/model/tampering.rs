@@ -18,7 +18,8 @@ use crate::process::runtime::Runtime;
 use crate::settings::{Metadata, Options};
 
 const SMALL: Request = Request::new(100);
-const LARGE: Request = Request::new(400_000).partition(1);
+/// Too long to be recycled, so that its own extent comes round again.
+const LARGE: Request = Request::new(40 << 20).partition(1);
 /// The exit status of a program that was handed a block which overlaps a live one.
 const OVERLAP: i32 = 42;
 

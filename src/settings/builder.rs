@@ -177,9 +177,10 @@ impl Options {
         self
     }
 
-    /// Whether guards use the kernel's markers where it has them, rather than `mprotect`.
+    /// Whether guards use the kernel's markers where it has them, rather than `mprotect`. By default
+    /// they do once mappings run short.
     pub const fn guard_markers(mut self, on: bool) -> Self {
-        self.guard_markers = on;
+        self.guard_markers = Some(on);
         self
     }
 

@@ -71,7 +71,7 @@ pub struct Options {
     /// `None` is `auto`.
     pub(crate) report_segv: Option<bool>,
     pub(crate) stats: bool,
-    pub(crate) guard_markers: bool,
+    pub(crate) guard_markers: Option<bool>,
     pub(crate) huge_pages: bool,
     pub(crate) redirect_libc: bool,
     pub(crate) allocator: Allocator,
@@ -114,7 +114,7 @@ impl Options {
             log_format: LogFormat::Text,
             report_segv: None,
             stats: false,
-            guard_markers: true,
+            guard_markers: None,
             huge_pages: true,
             redirect_libc: true,
             allocator: Allocator::Guarder,

@@ -44,6 +44,8 @@ const COPIES: &[(&str, Copies)] = &[
     ("exact", Copies::Exact),
     ("off", Copies::Off),
 ];
+const MARKERS: &[(&str, Option<bool>)] =
+    &[("auto", None), ("on", Some(true)), ("off", Some(false))];
 const SIDES: &[(&str, GuardSide)] = &[
     ("random", GuardSide::Random),
     ("after", GuardSide::After),
@@ -303,11 +305,14 @@ pub(super) static TABLE: &[Entry] = &[
     },
     Entry {
         name: "guard_markers",
-        range: SWITCH,
-        default: "on",
-        help: "Use the kernel's guard markers where it has them, rather than mprotect",
-        set: |options, text| value::switch(text).map(|new| options.guard_markers = new),
-        get: |options| shown::switch(options.guard_markers),
+        range: "auto, on or off",
+        default: "auto",
+        help: "Use the kernel's guard markers rather than mprotect; auto does once mappings run short",
+        set: |options, text| {
+            let switched = value::switch(text).map(Some);
+            (switched.or(choice(text, MARKERS))).map(|new| options.guard_markers = new)
+        },
+        get: |options| shown::choice(options.guard_markers, MARKERS),
     },
     Entry {
         name: "huge_pages",

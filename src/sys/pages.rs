@@ -90,11 +90,7 @@ pub(crate) enum Advice {
     Discard = libc::MADV_DONTNEED as isize,
     HugePages = libc::MADV_HUGEPAGE as isize,
     NoHugePages = libc::MADV_NOHUGEPAGE as isize,
-    Cold = libc::MADV_COLD as isize,
     PopulateForReading = libc::MADV_POPULATE_READ as isize,
-    ShareWithChildren = libc::MADV_DOFORK as isize,
-    KeepInChildren = libc::MADV_KEEPONFORK as isize,
-    Dump = libc::MADV_DODUMP as isize,
     Populate = libc::MADV_POPULATE_WRITE as isize,
     KeepFromChildren = libc::MADV_DONTFORK as isize,
     ZeroInChildren = libc::MADV_WIPEONFORK as isize,
@@ -118,12 +114,28 @@ pub(crate) fn map(hint: usize, len: usize, access: Access) -> Result<Span, Errno
 
 /// Maps exactly `span`. False if something is in the way.
 pub(crate) fn map_at(span: Span, access: Access) -> Result<bool, Errno> {
-    let mapped = map(span.start, span.len, access)?;
-    if mapped != span {
-        // SAFETY: mapped just now, and not handed on.
-        unsafe { unmap(mapped) };
+    // SAFETY: no existing mapping is replaced. An emulator may take the address for a hint, and
+    // what it has mapped elsewhere is not handed on.
+    unsafe {
+        match map_anonymous(span, access, libc::MAP_FIXED_NOREPLACE) {
+            Ok(start) if start == span.start => return Ok(true),
+            Ok(start) => unmap(Span { start, ..span }),
+            Err(Errno(libc::EEXIST)) => {}
+            Err(error) => return Err(error),
+        }
     }
-    Ok(mapped == span)
+    Ok(false)
+}
+
+/// Whether anything is mapped at `address`, with any protection.
+pub(crate) fn is_mapped(address: usize) -> bool {
+    let span = Span::between(address, address + 1).outer_pages(page_size());
+    let outcome = map_at(span, Access::None);
+    if outcome == Ok(true) {
+        // SAFETY: mapped just now, and not handed on.
+        unsafe { unmap(span) };
+    }
+    outcome == Ok(false)
 }
 
 /// Whether reading `address` would succeed. The kernel tries it, so nothing faults.
@@ -207,62 +219,43 @@ pub(crate) fn populate_for_reading(span: Span) {
     let _ = unsafe { advise(span, Advice::PopulateForReading) };
 }
 
-/// Undoes the protection and the advice that a program may have left on `span`.
+/// Undoes whatever a program may have done to keep `span` from being read and written.
 ///
 /// # Safety
-/// `span` is the caller's, and nothing relies on any of that.
+/// `span` is the caller's, and nothing relies on an access to it faulting.
 pub(crate) unsafe fn restore(span: Span) -> Result<(), Errno> {
-    use Advice::{Dump, KeepInChildren, RemoveGuard, ShareWithChildren};
-    // SAFETY: the caller owns the span. Where advice is refused, the program could give none.
+    // SAFETY: the caller owns the span. Where this advice is refused, there are no markers.
     unsafe {
-        for advice in [RemoveGuard, ShareWithChildren, KeepInChildren, Dump] {
-            let _ = advise(span, advice);
-        }
+        let _ = advise(span, Advice::RemoveGuard);
         protect(span, Access::ReadWrite)
     }
 }
 
-/// Whether any of `span` may be locked in memory. If so, the kernel refuses to age it.
-pub(crate) fn is_locked(span: Span, page: usize) -> bool {
-    // Ageing all of it would cost a walk. A lock on a part leaves two mappings, which do not move.
-    let first = Span { len: page, ..span };
-    // SAFETY: this advice changes no contents.
-    unsafe { advise(first, Advice::Cold) == Err(Errno(libc::EINVAL)) }
+/// Whether the kernel keeps all of `span` as one mapping, so that its pages are alike in what backs
+/// them, and in their protection, lock and advice.
+///
+/// # Safety
+/// `span` and the page after it are the caller's, and are mapped.
+pub(crate) unsafe fn is_one_mapping(span: Span, page: usize) -> bool {
+    // SAFETY: the next page is in the way, so nothing changes. The kernel says so, or that the
+    // limit on locked memory is, only once it has found that the span is one mapping.
+    let refusal = unsafe { extend(span, page) };
+    matches!(refusal, Err(Errno(libc::ENOMEM | libc::EAGAIN)))
 }
 
-/// Adds `len` zeroed bytes to the mapping that ends with `last_page`, if nothing is in the way.
+/// Adds `len` zeroed bytes to the mapping that ends with `span`, if nothing is in the way.
 ///
 /// # Safety
 /// The mapping, and the addresses that it gains, are the caller's.
-pub(crate) unsafe fn extend(last_page: Span, len: usize) -> Result<(), Errno> {
+pub(crate) unsafe fn extend(span: Span, len: usize) -> Result<(), Errno> {
     // SAFETY: the caller owns both parts, and nothing moves.
-    unsafe {
-        remap(
-            last_page,
-            Span {
-                len: last_page.len + len,
-                ..last_page
-            },
-            0,
-        )
-    }
+    unsafe { memory_call(libc::SYS_mremap, [span.start, span.len, span.len + len, 0]) }.map(drop)
 }
 
-/// Any pages that this adds are writable.
-unsafe fn remap(from: Span, to: Span, flags: i32) -> Result<(), Errno> {
-    let args = [from.start, from.len, to.len, flags as usize, to.start];
-    // SAFETY: the caller owns both spans.
-    unsafe {
-        memory_call(libc::SYS_mremap, args)?;
-        if to.len > from.len {
-            // Valgrind would otherwise take some for inaccessible.
-            let _ = protect(
-                Span::between(to.start + from.len, to.end()),
-                Access::ReadWrite,
-            );
-        }
-    }
-    Ok(())
+/// Where the kernel gives huge pages unasked, one canary would bring in 2 MiB. Best effort.
+pub(crate) fn avoid_huge(span: Span) {
+    // SAFETY: this advice changes no contents.
+    let _ = unsafe { advise(span, Advice::NoHugePages) };
 }
 
 /// Asks for huge pages in `span`. Best effort.
@@ -294,17 +287,22 @@ pub(crate) unsafe fn detach(span: Span, hint: usize) -> Result<Span, Errno> {
     Ok(Span { start, ..span })
 }
 
-/// Moves the mapping `from` over the start of `to`, and extends it with zeroed pages to fill `to`.
+/// Moves the mapping `from` over `to`, cut or extended with zeroed pages to fill it. If their lengths
+/// differ, the kernel refuses unless what it moves is one mapping.
 ///
 /// # Safety
 /// Both are the caller's, and nothing relies on the contents of `to`. On success `from` is
 /// unmapped. On failure `to` is as it was, or new with `access`, or at worst unmapped.
 pub(crate) unsafe fn attach(from: Span, to: Span, access: Access) -> Result<(), Errno> {
+    let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
+    let args = [from.start, from.len, to.len, flags, to.start];
     // SAFETY: the caller owns both spans.
-    unsafe { remap(from, to, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) }.inspect_err(|_| {
-        // SAFETY: this replaces nothing. The kernel may have unmapped `to` before it failed.
-        let _ = unsafe { map_anonymous(to, access, libc::MAP_FIXED_NOREPLACE) };
-    })
+    unsafe { memory_call(libc::SYS_mremap, args) }
+        .map(drop)
+        .inspect_err(|_| {
+            // SAFETY: this replaces nothing. The kernel may have unmapped `to` before it failed.
+            let _ = unsafe { map_anonymous(to, access, libc::MAP_FIXED_NOREPLACE) };
+        })
 }
 
 /// Every call on memory passes through here, so that a fuzzer can make any of them fail.
@@ -329,13 +327,46 @@ std::thread_local! {
 mod tests {
     use super::*;
 
+    fn filled(len: usize) -> Span {
+        let span = map(0, len, Access::ReadWrite).unwrap();
+        // SAFETY: mapped just now.
+        unsafe { (span.start as *mut u8).write_bytes(7, len) };
+        span
+    }
+
+    fn last_byte(span: Span) -> u8 {
+        // SAFETY: the tests pass only spans that they have mapped.
+        unsafe { ((span.end() - 1) as *const u8).read_volatile() }
+    }
+
     #[test]
+    #[cfg_attr(target_arch = "aarch64", ignore = "qemu-user cannot detach pages")]
     fn pages_are_detached_whatever_the_hint() {
-        let span = map(0, 2 * HUGE_PAGE, Access::ReadWrite).unwrap();
+        for distance in [-1, 0, 1].map(|steps| steps * HUGE_PAGE as isize) {
+            let span = filled(2 * HUGE_PAGE);
+            // SAFETY: the pages are this test's.
+            unsafe {
+                let moved = detach(span, span.start.wrapping_add_signed(distance)).unwrap();
+                assert_eq!((last_byte(moved), last_byte(span)), (7, 0));
+                [moved, span].into_iter().for_each(|span| unmap(span));
+            }
+        }
+    }
+
+    #[test]
+    fn only_pages_that_are_alike_are_one_mapping() {
+        let page = page_size();
+        let whole = filled(4 * page);
+        let span = Span::between(whole.start, whole.end() - page);
+        let middle = Span::between(span.start + page, span.end() - page);
         // SAFETY: the pages are this test's.
-        let moves = |hint| unsafe { detach(span, hint).map(|moved| unmap(moved)) };
-        for hint in [span.start - HUGE_PAGE, span.start, span.start + HUGE_PAGE] {
-            assert_eq!(moves(hint), moves(0));
+        unsafe {
+            assert!(is_one_mapping(span, page));
+            protect(middle, Access::None).unwrap();
+            assert!(!is_one_mapping(span, page) && is_mapped(middle.start));
+            restore(span).unwrap();
+            assert!(is_one_mapping(span, page));
+            unmap(whole);
         }
     }
 }

@@ -19,7 +19,7 @@ __attribute__((noinline)) static char *take(size_t size) {
 // A large block that starts a page has a guard before it, and no byte to check.
 static char *victim(void) {
     char *block = take(SIZE);
-    while (SIZE >= 256 * KIB && (uintptr_t)block % PAGE == 0) block = take(SIZE);
+    while (SIZE >= 124 * KIB && (uintptr_t)block % PAGE == 0) block = take(SIZE);
     return memset(block, 'v', SIZE);
 }
 

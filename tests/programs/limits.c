@@ -121,9 +121,9 @@ static void large_blocks_spare_mappings(void) {
     EXPECT(mapping_count() < 33000);
 }
 
-static int has_guard_markers(void) {
+static int uses_only_guard_markers(void) {
     enum { GUARD_INSTALL = 102 };
-    return !madvise(NULL, 0, GUARD_INSTALL) && !strstr(getenv("GUARDER_OPTIONS"), "guard_markers=off");
+    return !madvise(NULL, 0, GUARD_INSTALL) && strstr(getenv("GUARDER_OPTIONS"), "guard_markers=on");
 }
 
 static void program_takes_nearly_every_mapping(void) {
@@ -134,7 +134,7 @@ static void program_takes_nearly_every_mapping(void) {
         pages[count] = mmap(NULL, 1, count % 2 ? PROT_READ : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (pages[count] == MAP_FAILED) break;
     }
-    for (size_t spared = has_guard_markers() ? 1000 : 32000; spared; spared--) munmap(pages[--count], 1);
+    for (size_t spared = uses_only_guard_markers() ? 1000 : 32000; spared; spared--) munmap(pages[--count], 1);
     release(hold_all(1000, 100 * MIB));
     churn((void *)20000);
 }

@@ -319,7 +319,7 @@ static void holds_many_blocks(void) {
     size_t count = number_argument(0);
     char **blocks = calloc(count, sizeof *blocks);
     for (size_t i = 0; i < count; i++) EXPECT(blocks[i] = (char *)make_block(24));
-    EXPECT(mapping_count() < 10000);
+    EXPECT(mapping_count() < 16000);
     drop_block(blocks[count - 1]);
     *(volatile char *)blocks[count - 1];
 }

@@ -1,207 +1,204 @@
-//! Address space for one block, of which only the block's pages are accessible.
+//! Address space for one block, and what is done to its pages.
 //!
-//! An extent lies *apart* while mappings are plentiful: only its open pages are mapped, so its
-//! guards and its quarantine cost nothing. Otherwise it is *carved* from a region, and covered.
+//! ```text
+//! span:    | random gap | offset  block  canary | tail | room to grow |
+//! open:                 |<--------------------->|
+//! mapped:               |<---------------------------->|
+//! ```
+//!
+//! What is mapped and not open is *covered*. An extent has a mapping of its own, covered by
+//! `PROT_NONE`, and the rest of its guards are unmapped addresses. Once mappings run short, it is
+//! all mapped as part of a region instead, and covered by markers or not at all.
+//!
+//! The tail was never the program's. So whatever the program has done to the open pages keeps the
+//! kernel from joining the two again, and pages that do join it are *plain*: fit for another block.
 //!
 //! # Safety
 //! The methods may change any page of the extent, so only the holder of its record calls them.
 
-use crate::heap::crypto::Random;
-use crate::heap::slot::{Checks, bytes};
-use crate::heap::space::{Cover, Guards};
-use crate::heap::{Block, Fault};
+use crate::heap::Heap;
+use crate::heap::slot::bytes;
+use crate::heap::space::{Cover, Entry};
+use crate::settings::Wipe;
 use crate::sys::pages::{self, Access, Advice, Span};
-
-/// A program cannot free a block this small with its pages altered, even under glibc.
-const NEVER_ALTERED: usize = 64 << 10;
 
 #[derive(Clone, Copy, Default, Hash)]
 pub(super) struct Extent {
     pub span: Span,
-    /// The pages of the block, or of the last one if the extent is closed.
+    pub mapped: Span,
     pub open: Span,
+    pub cover: Cover,
+    /// What it counts for against the budget of mappings.
+    pub mappings: u8,
     pub partition: u32,
-    /// The heap's count of forks when the block was allocated.
+    /// The heap's count of forks when the extent was last chosen.
     pub forks: usize,
-    pub is_apart: bool,
-    pub is_open: bool,
+    /// Whether all that is mapped is covered.
+    pub is_closed: bool,
+    /// Whether its pages stay where they are, as the program has asked.
+    pub is_pinned: bool,
+    /// Whether it has pages that an earlier block used, and that were not erased.
+    pub is_dirty: bool,
+    /// Whether its block lies right against a guard.
     pub is_snug: bool,
-    /// Whether the block was asked for as zeroes.
+    /// Whether its block was asked for at the start of a page.
+    pub is_aligned: bool,
+    /// Whether its block was asked for as zeroes.
     pub is_zeroed: bool,
-    /// Of a carved extent: before the open pages, on them once they are closed, and after them.
-    covers: [Cover; 3],
 }
 
 impl Extent {
-    pub fn new(span: Span, partition: u32, is_apart: bool) -> Self {
-        Self {
-            span,
-            partition,
-            is_apart,
-            ..Self::default()
-        }
+    pub fn has_own_mapping(&self) -> bool {
+        self.cover == Cover::Protection
     }
 
-    /// What is checked around the block: the open pages, and one more on a side with no guard.
+    pub fn can_move(&self) -> bool {
+        self.has_own_mapping() && !self.is_pinned && !self.is_snug
+    }
+
+    /// What is checked around the block: the open pages, and one more each side if it has no guards.
     pub fn room(&self, page: usize) -> Span {
-        let beyond = |cover| usize::from(!self.is_apart && cover == Cover::None) * page;
-        let [before, _, after] = self.covers.map(beyond);
-        Span::between(self.open.start - before, self.open.end() + after)
+        let beyond = usize::from(self.cover == Cover::None) * page;
+        Span::between(self.open.start - beyond, self.open.end() + beyond)
     }
 
-    /// Notes that `open` has been mapped in an extent that is apart.
-    pub fn note_mapped(&mut self, open: Span, guards: &Guards) {
-        (self.open, self.is_open) = (open, true);
-        guards.count_mappings(1);
-        guards.count_guards(2, true);
+    pub fn tail(&self) -> Span {
+        Span::between(self.open.end(), self.mapped.end())
     }
 
-    /// Notes that the open pages of an extent that is apart are no longer its own.
-    pub fn note_moved(&mut self, guards: &Guards) {
-        self.is_open = false;
-        guards.count_mappings(-1);
-    }
-
-    /// Notes that a carved extent has been unmapped.
-    pub fn note_unmapped(&mut self, guards: &Guards) {
-        guards.count_mappings(-self.mappings());
-        (self.is_apart, self.is_open, self.covers) = (true, false, [Cover::None; 3]);
-    }
-
-    /// How many more mappings its region has for the covers: two for each run of protection.
-    fn mappings(&self) -> isize {
-        let [before, middle, after] = self.covers.map(|cover| cover == Cover::Protection);
-        2 * (isize::from(before) + isize::from(middle && !before) + isize::from(after && !middle))
-    }
-
-    /// Makes `open` accessible and zero, in a carved extent that is new or closed.
-    pub unsafe fn open_carved(
-        &mut self,
-        open: Span,
-        guards: &Guards,
-        random: &mut Random,
-    ) -> Option<()> {
-        // SAFETY: the extent has no block.
+    /// Markers are given up if the kernel refuses one, as it does in locked memory.
+    pub unsafe fn cover(&mut self, span: Span) -> Option<()> {
+        // SAFETY: the span holds no part of a block.
         unsafe {
-            if self.covers == [Cover::Markers; 3] {
-                pages::advise(open, Advice::RemoveGuard).ok()?;
-                guards.count_guards(2, true);
-            } else {
-                if self.open.len > 0 {
-                    self.uncover(guards)?;
-                }
-                let markers = guards.markers_work();
-                self.covers[0] =
-                    guards.place(Span::between(self.span.start, open.start), markers, random);
-                self.covers[2] =
-                    guards.place(Span::between(open.end(), self.span.end()), markers, random);
-            }
-        }
-        (self.open, self.is_open, self.covers[1]) = (open, true, Cover::None);
-        Some(())
-    }
-
-    /// Makes all of a closed, carved extent accessible and zero.
-    unsafe fn uncover(&mut self, guards: &Guards) -> Option<()> {
-        // SAFETY: the extent has no block.
-        unsafe {
-            if self.covers.contains(&Cover::Markers) {
-                pages::advise(self.span, Advice::RemoveGuard).ok()?;
-            }
-            if self.covers.contains(&Cover::Protection) {
-                pages::protect(self.span, Access::ReadWrite).ok()?;
-            }
-            guards.count_mappings(-self.mappings());
-            if core::mem::take(&mut self.covers).contains(&Cover::None) {
-                discard(self.span);
+            if span.len > 0 && self.has_own_mapping() {
+                pages::protect(span, Access::None).ok()?;
+            } else if self.cover == Cover::Markers && pages::install_guard(span).is_err() {
+                self.uncover(self.mapped)?;
+                self.cover = Cover::None;
             }
         }
         Some(())
     }
 
-    /// Makes the open pages end at `end`, which leaves a guard after them. New pages are zero.
-    pub unsafe fn move_end(&mut self, end: usize, page: usize) -> Option<()> {
-        let old_end = self.open.end();
-        let (grows, change) = (
-            end > old_end,
-            Span::between(end.min(old_end), end.max(old_end)),
+    pub unsafe fn uncover(&self, span: Span) -> Option<()> {
+        // SAFETY: this only grants access.
+        match self.cover {
+            Cover::Protection => unsafe { pages::protect(span, Access::ReadWrite) }.ok(),
+            Cover::Markers => unsafe { pages::advise(span, Advice::RemoveGuard) }.ok(),
+            Cover::None => Some(()),
+        }
+    }
+
+    /// Leaves only `open` accessible, where all or nothing was.
+    pub unsafe fn open(&mut self, open: Span) -> Option<()> {
+        self.open = open;
+        // SAFETY: the extent has no block.
+        unsafe {
+            if core::mem::take(&mut self.is_closed) {
+                return self.uncover(open);
+            }
+            self.cover(Span::between(self.mapped.start, open.start))?;
+            self.cover(self.tail())
+        }
+    }
+
+    /// Whether the open pages are plain from `start` on. If so, they are accessible.
+    pub unsafe fn is_plain(&mut self, start: usize, page: usize) -> bool {
+        let (span, own) = (
+            Span::between(start, self.open.end()),
+            self.has_own_mapping(),
         );
-        let (start, len) = (old_end - page, page);
-        // SAFETY: only pages beyond the shorter of the two blocks change.
+        let beyond = Span::between(span.end(), span.end() + page);
+        // SAFETY: the tail is two pages or more, and its first is covered again.
         unsafe {
-            match (self.is_apart, grows, self.covers[2]) {
-                _ if change.len == 0 => {}
-                // One mapping can be moved later, but a sandbox or an emulator may not extend it.
-                (true, true, _) if pages::extend(Span { start, len }, change.len).is_ok() => {}
-                (true, true, _) => pages::map_at(change, Access::ReadWrite)
-                    .ok()?
-                    .then_some(())?,
-                (true, false, _) => pages::unmap(change),
-                (false, true, Cover::Markers) => pages::advise(change, Advice::RemoveGuard).ok()?,
-                (false, true, Cover::Protection) => {
-                    pages::protect(change, Access::ReadWrite).ok()?
-                }
-                (false, true, Cover::None) => discard(change),
-                // A carved extent cannot give its address space back, so the block moves.
-                (false, false, _) => return None,
-            }
+            // The program's own markers are all that leaves a mapping whole.
+            let _ = pages::advise(span, Advice::RemoveGuard);
+            (!own || self.uncover(beyond).is_some())
+                && (pages::is_one_mapping(Span::between(start, beyond.end()), page)
+                    & (!own || self.cover(beyond).is_some()))
         }
-        self.open = Span::between(self.open.start, end);
+    }
+
+    /// Makes the mapping at least `len` long. The new pages have `access`, as the last one has.
+    pub unsafe fn lengthen(&mut self, len: usize, access: Access, page: usize) -> Option<()> {
+        let added = Span::between(self.mapped.end(), self.mapped.start + len);
+        if added.len > 0 {
+            let last = Span::between(added.start - page, added.start);
+            // SAFETY: the pages are added within the span. Only a mapping that was extended can
+            // be moved later, but a sandbox may not allow that.
+            let is_added = added.end() <= self.span.end()
+                && (unsafe { pages::extend(last, added.len) }.is_ok()
+                    || pages::map_at(added, access) == Ok(true));
+            self.mapped.len = is_added.then_some(len)?;
+        }
         Some(())
     }
 
-    /// Drops the block's pages and makes them inaccessible, or failing that, zero. `None` if the
-    /// extent is unfit for another block.
-    pub unsafe fn close(&mut self, guards: &Guards, random: &mut Random) -> Option<()> {
-        if !self.is_open {
-            return Some(());
-        }
-        // SAFETY: the block has been given up.
+    /// Moves the pages to the mapping of `heir` if they are plain, and leaves all of it accessible.
+    /// The kernel looks only if the two mappings differ in length.
+    pub unsafe fn move_to(&mut self, heir: &mut Self, heap: &Heap) -> Option<()> {
+        // SAFETY: the caller holds both extents.
         unsafe {
-            if self.is_apart {
-                pages::unmap(self.open);
-                self.note_moved(guards);
-                return Some(());
-            }
-            self.is_open = false;
-            if self.open.len >= NEVER_ALTERED && pages::restore(self.open).is_err() {
-                let _ = pages::advise(self.open, Advice::Discard);
+            let moved = pages::restore(self.mapped)
+                .and_then(|()| pages::attach(self.mapped, heir.mapped, Access::None));
+            if moved.is_err() {
+                self.cover(self.tail());
                 return None;
             }
-            if self.covers[0] == Cover::Markers && pages::install_guard(self.open).is_ok() {
-                self.covers[1] = Cover::Markers;
-                return Some(());
+        }
+        (heir.is_dirty, heir.is_zeroed) = (self.is_dirty, self.is_zeroed);
+        heap.guards.count_mappings(-isize::from(self.mappings));
+        self.mapped.len = 0;
+        Some(())
+    }
+
+    /// Erases pages that another block is to have, if the settings ask for that.
+    pub unsafe fn erase(&mut self, span: Span, heap: &Heap) {
+        self.is_dirty = heap.options.wipe != Wipe::All;
+        if !self.is_dirty {
+            // SAFETY: the pages are plain, and hold no block.
+            unsafe { bytes::wipe_used_pages(span) };
+        }
+    }
+
+    /// Ends the block and leaves the extent mapped. On `None` it is unfit for another.
+    pub unsafe fn close(&mut self, heap: &Heap) -> Option<()> {
+        let open = self.open;
+        // SAFETY: the block has been given up, and only plain pages are touched.
+        unsafe {
+            let is_plain = self.is_plain(open.start, heap.page);
+            if self.has_own_mapping() {
+                is_plain.then(|| self.erase(open, heap))?;
+            } else if !is_plain {
+                pages::replace(open, Access::ReadWrite).ok()?;
+                pages::avoid_huge(open);
             }
-            discard(self.open);
-            let before = self.mappings();
-            let is_cheap =
-                self.covers.contains(&Cover::Protection) || guards.can_spare_mapping(random);
-            if is_cheap && pages::protect(self.open, Access::None).is_ok() {
-                self.covers[1] = Cover::Protection;
-                guards.count_mappings(self.mappings() - before);
+            self.cover(open)?;
+            self.is_closed = self.cover != Cover::None;
+            // The kernel will not drop locked pages, and an emulator may only say that it has.
+            let room = self.room(heap.page);
+            let drops = || pages::advise(room, Advice::Discard).is_ok();
+            if !(self.is_closed || (drops() && pages::heeds(Advice::Discard))) {
+                bytes::wipe_used_pages(room);
             }
         }
         Some(())
     }
 
-    /// Detects a write to the last `block` of a closed extent that could not be covered.
-    pub unsafe fn examine_closed(&self, block: Block) -> Option<Fault> {
-        if self.is_apart || self.covers[1] != Cover::None {
-            return None;
+    /// Unmaps the extent, which stays with `owner`, unless that would cost a mapping too many.
+    pub unsafe fn unmap(&mut self, owner: Entry, heap: &Heap) -> Option<()> {
+        // SAFETY: the extent has no block, and the entry names its record.
+        unsafe {
+            if self.mapped.len > 0 && self.has_own_mapping() {
+                pages::unmap(self.mapped);
+                heap.guards.count_mappings(-isize::from(self.mappings));
+            } else if self.mapped.len > 0 {
+                let mut regions = heap.regions();
+                let can_unmap = regions.can_unmap(self.span);
+                can_unmap.then(|| regions.unmap(self.span, owner))?;
+            }
         }
-        pages::populate_for_reading(self.open);
-        // SAFETY: with no cover, the last block's pages are accessible.
-        unsafe { Checks::examine_zeroes(self.open, block) }
-    }
-}
-
-/// Zeroes accessible pages. The kernel will not drop those that are locked, and an emulator may
-/// only say that it has.
-unsafe fn discard(span: Span) {
-    // SAFETY: the caller gives the contents up.
-    unsafe {
-        if pages::advise(span, Advice::Discard).is_err() || !pages::heeds(Advice::Discard) {
-            bytes::wipe_used_pages(span);
-        }
+        self.mapped.len = 0;
+        Some(())
     }
 }

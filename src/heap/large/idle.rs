@@ -1,276 +1,223 @@
-//! Extents that have no block: in quarantine, and then forgotten or kept for another.
+//! Extents that have no block: in quarantine, and then forgotten or pooled for another.
 //!
-//! An extent is kept if it is carved, or if its addresses belong to a partition.
+//! An extent is pooled if it is still mapped, or if its addresses belong to a partition.
 
 use core::hash::{Hash, Hasher};
+use core::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
+use super::LargeBlocks;
 use super::extent::Extent;
-use super::place::LONGEST_KEPT;
-use super::record::{Held, Large};
+use super::record::{Held, Large, Phase};
+use super::recycler::Recycler;
 use crate::heap::cache::Local;
-use crate::heap::slot::{State, Word};
-use crate::heap::space::{Directory, Entry, Ring, Stack};
-use crate::heap::{Heap, Owner};
-use crate::sys::apart;
+use crate::heap::slot::Checks;
+use crate::heap::space::{Cover, Directory, Entry, Ring, Stack};
+use crate::heap::{Fault, Heap};
+use crate::sys::pages;
 
-/// How many later frees an ordinary extent waits for, and a snug one.
-const WAITS: [usize; 2] = [256, 8192];
-/// Carved extents are mapped while they wait, and this bounds those of ordinary blocks.
-const MOST_WAITING_BYTES: usize = 256 << 20;
+/// How many later frees an ordinary extent waits for, a snug one, and one that keeps its pages.
+const WAITS: [usize; 3] = [256, 8192, 1];
 /// A partition's extents of one length are drawn from enough to fill this, if `entropy` asks.
 const CANDIDATE_BYTES: usize = 2 << 30;
 
+/// What a pool's extents share: their partition and length, and whether they are mapped.
+type Kind = (u32, usize, bool);
+
 #[derive(Default)]
 pub(in crate::heap) struct Idle {
-    /// Ordinary extents and snug ones, each with the bytes that it keeps mapped.
-    waiting: [Ring<(&'static Large, usize)>; 2],
-    waiting_bytes: usize,
+    waiting: [Ring<&'static Large>; 3],
     pools: Directory<Stack<&'static Large>>,
     /// Records that have no extent.
     spare: Stack<&'static Large>,
+    pub(super) recycler: Recycler,
 }
 
 /// Each record has a seal of its own, so a list that is altered can name no live one.
 impl Hash for Idle {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (self.waiting_bytes, self.waiting.each_ref().map(Ring::len)).hash(hasher);
+        (self.waiting.each_ref().map(Ring::len), &self.recycler).hash(hasher);
     }
 }
 
-fn pool_key(partition: u32, (len, is_apart): (usize, bool)) -> u32 {
-    let length = 4 * (len.ilog2() - 16) + (len >> (len.ilog2() - 2)) as u32 % 4;
-    (partition << 8) | (length << 1) | u32::from(is_apart)
-}
-
-impl Heap {
-    fn idle(&self) -> impl core::ops::DerefMut<Target = Idle> {
-        self.shared.large.idle.lock(&self.seams)
-    }
-
-    /// Holds a record that this thread has taken off a list. `None` if it has been retired.
-    fn hold_idle(&self, record: &'static Large) -> Option<Held> {
-        loop {
-            let word = record.word.load();
-            if let Some(keeper) = self.seams.keeper.filter(|_| word.is_in_use()) {
-                keeper.object(record.block().start);
-            } else if !word.is_vacant() {
-                return None;
-            } else if word.is_pinned() {
-                self.wait_for_inspector();
-            } else if record.word.claim(word) {
-                // SAFETY: this thread has just made it `Busy`.
-                return Some(unsafe { Held::new(record, word, &self.seams) });
-            }
+impl Idle {
+    /// Holds a record that has been taken off a list. `None` if it has been retired.
+    pub(super) fn hold(
+        &mut self,
+        heap: &Heap,
+        record: &'static Large,
+        ready: bool,
+    ) -> Option<Held> {
+        match (record.phase(), ready) {
+            // SAFETY: to have `self` is to have the lock.
+            (Phase::Ready, true) | (Phase::Unused | Phase::Freed, false) => unsafe {
+                Some(record.hold(&heap.seams))
+            },
+            (Phase::Retired, _) => None,
+            _ => heap.seams.keeper?.object(record.block().start),
         }
     }
+}
 
-    pub(super) fn spare_record(&self) -> Option<Held> {
-        let (mut idle, records) = (self.idle(), &self.shared.large.records);
+fn pool_key((partition, len, is_mapped): Kind) -> u32 {
+    let length = 4 * (len.ilog2() - 16) + (len >> (len.ilog2() - 2)) as u32 % 4;
+    (partition << 8) | (length << 1) | u32::from(is_mapped)
+}
+
+/// Detects a write to a freed block whose pages could not be covered.
+///
+/// # Safety
+/// `extent` is that of `record`, has no block, and stays as it is.
+pub(super) unsafe fn examine_freed(record: &Large, extent: &Extent) -> Option<Fault> {
+    let span = Some(extent.mapped).filter(|it| it.len > 0 && extent.cover == Cover::None)?;
+    pages::populate_for_reading(span);
+    // SAFETY: with no cover, the pages are accessible.
+    unsafe { Checks::examine_zeroes(span, record.block()) }
+}
+
+impl Held {
+    /// # Safety
+    /// The extent has no block.
+    pub unsafe fn unmap(&mut self, heap: &Heap) -> Option<()> {
+        // SAFETY: the caller's promise.
+        unsafe { (self.extent).unmap(Entry::new(self.record, Entry::LARGE), heap) }
+    }
+
+    /// Retires an idle extent that has been written to.
+    #[inline(never)]
+    fn verified(mut self, heap: &Heap, local: &mut Local) -> Option<Self> {
+        // SAFETY: the extent is held.
+        let Some(fault) = (unsafe { examine_freed(self.record, &self.extent) }) else {
+            return Some(self);
+        };
+        heap.record(local, fault);
+        self.phase = Phase::Retired;
+        self.publish(&heap.seams);
+        None
+    }
+}
+
+impl LargeBlocks {
+    #[inline(never)]
+    pub(super) fn spare_record(&self, heap: &Heap) -> Option<Held> {
+        let mut idle = self.lock(heap);
         if let Some(record) = idle.spare.pop() {
-            drop(idle);
-            return self.hold_idle(record);
+            return idle.hold(heap, record, false);
         }
         // SAFETY: records are added only under the lock.
-        let record = records.get(unsafe { records.push_shared(Large::default(), self.arena) }?)?;
-        record.word.seize();
-        let (word, extent) = (Word::FRESH, Extent::default());
+        let index = unsafe { self.records.push_shared(Large::default(), heap.arena) }?;
+        let record = heap.large_records().get(index)?;
         Some(Held {
             record,
-            word,
-            extent,
+            phase: record.phase.swap(Phase::Busy),
+            extent: Extent::default(),
         })
     }
 
-    /// The map does not name the record.
-    pub(super) fn shelve_record(&self, mut held: Held) {
-        let record = held.record;
-        (held.word, held.extent) = (Word::FRESH, Extent::default());
-        held.restore(&self.seams);
-        if let Some(room) = self.idle().spare.make_room(self.arena) {
-            room.put(record);
-        }
-    }
-
-    /// Takes an extent that has just been closed.
-    pub(super) fn quarantine(&self, local: &mut Local, held: Held) {
-        let (record, is_retired) = (held.record, held.word.state() == State::Retired);
-        match self.seams.gate {
-            None if !is_retired => self.wait(local, held),
-            gate => {
-                let extent = held.extent.span;
-                held.restore(&self.seams);
-                gate.filter(|_| !is_retired)
-                    .inspect(|gate| gate.hold_large(record, extent));
-            }
-        }
-    }
-
-    /// Takes back what a gate has held.
-    pub fn readmit_large(&self, local: &mut Local, record: &'static Large) {
-        if let Some(held) = self.hold_idle(record) {
-            self.wait(local, held);
-        }
-    }
-
+    /// Takes the extent of a block that has just been freed.
     #[inline(never)]
-    fn wait(&self, local: &mut Local, held: Held) {
-        let kind = usize::from(held.extent.is_snug);
-        self.begin_a_wait(held);
-        let is_over = |idle: &Idle| {
-            let len = idle.waiting[kind].len();
-            len > WAITS[kind] || (kind == 0 && len > 1 && idle.waiting_bytes > MOST_WAITING_BYTES)
-        };
-        while self.end_a_wait(local, kind, is_over).is_some() {}
-    }
-
-    fn begin_a_wait(&self, held: Held) {
-        let (record, kind) = (held.record, usize::from(held.extent.is_snug));
-        let bytes = if held.extent.is_apart || held.extent.is_snug {
-            0
-        } else {
-            held.extent.span.len
-        };
-        held.restore(&self.seams);
-        let mut idle = self.idle();
-        if idle.waiting[kind]
-            .push_back((record, bytes), self.arena)
-            .is_ok()
-        {
-            idle.waiting_bytes += bytes;
+    pub(super) fn quarantine(&self, heap: &Heap, held: Held) {
+        let (span, phase) = (held.extent.span, held.phase);
+        let record = held.publish(&heap.seams);
+        if record.mapped().len > 0 {
+            self.has_idle_mappings.store(true, Release);
+        }
+        match heap.seams.gate {
+            _ if phase == Phase::Retired => {}
+            Some(gate) => gate.hold_large(record, span),
+            None => self.wait(heap, record),
         }
     }
 
-    /// `None` if the oldest extent of its kind is to wait on.
-    fn end_a_wait(
-        &self,
-        local: &mut Local,
-        kind: usize,
-        is_over: impl Fn(&Idle) -> bool,
-    ) -> Option<()> {
-        let mut idle = Some(self.idle()).filter(|idle| is_over(idle))?;
-        let (record, bytes) = idle.waiting[kind].pop_front()?;
-        idle.waiting_bytes -= bytes;
+    /// Starts the wait of a freed block's extent, and ends that of the oldest.
+    pub(super) fn wait(&self, heap: &Heap, record: &'static Large) {
+        let mut idle = self.lock(heap);
+        let oldest = idle.hold(heap, record, false).and_then(|held| {
+            let keeps_pages = held.extent.is_pinned && held.extent.mapped.len > 0;
+            let kind = usize::from(held.extent.is_snug).max(2 * usize::from(keeps_pages));
+            let queue = &mut idle.waiting[kind];
+            queue.push_back(held.publish(&heap.seams), heap.arena).ok();
+            let oldest = (queue.len() > WAITS[kind]).then(|| queue.pop_front())??;
+            idle.hold(heap, oldest, false)
+        });
         drop(idle);
-        if let Some(mut held) = self.hold_verified(local, record) {
-            if held.extent.span.len > LONGEST_KEPT {
-                // SAFETY: the extent is held, and closed.
-                unsafe { self.unmap_carved(&mut held) };
-            }
-            self.pool_extent(held);
-        }
-        Some(())
+        oldest.into_iter().for_each(|held| self.pool(heap, held));
     }
 
-    /// As `hold_idle`, and retires an extent that was left accessible and has been written to.
-    fn hold_verified(&self, local: &mut Local, record: &'static Large) -> Option<Held> {
-        let mut held = self.hold_idle(record)?;
-        // SAFETY: the extent is held, and closed.
-        let examine = || unsafe { held.extent.examine_closed(record.block()) };
-        if apart(|| examine().map(|fault| self.record(local, fault))).is_none() {
-            return Some(held);
+    /// Keeps an idle extent for another block, or forgets it.
+    #[inline(never)]
+    pub(super) fn pool(&self, heap: &Heap, mut held: Held) {
+        let extent = &mut held.extent;
+        let kind = (extent.partition, extent.span.len, extent.mapped.len > 0);
+        let is_forgotten = matches!(kind, (0, _, false));
+        if is_forgotten {
+            // SAFETY: the span is the held record's.
+            unsafe { heap.regions().assign(extent.span, Entry::NOBODY) };
+            (*extent, held.phase) = Default::default();
         }
-        held.word = held.word.with(State::Retired);
-        held.restore(&self.seams);
-        None
-    }
-
-    /// Keeps a closed extent for another block, or forgets it.
-    pub(super) fn pool_extent(&self, held: Held) {
-        let (
-            record,
-            Extent {
-                span,
-                partition,
-                is_apart,
-                ..
-            },
-        ) = (held.record, held.extent);
-        if is_apart && partition == 0 {
-            let mut regions = self.regions();
-            if matches!(self.owner(span.start), Owner::Large(owner) if core::ptr::eq(owner, record))
-            {
-                // SAFETY: the span is the held record's.
-                unsafe { regions.assign(span, Entry::NOBODY) };
-            }
-            drop(regions);
-            return self.shelve_record(held);
-        }
-        held.restore(&self.seams);
-        let mut idle = self.idle();
-        let pool = idle
-            .pools
-            .entry(pool_key(partition, (span.len, is_apart)), self.arena);
-        if let Some(room) = pool.and_then(|pool| pool.make_room(self.arena)) {
+        let (record, mut idle) = (held.publish(&heap.seams), self.lock(heap));
+        self.has_idle_mappings.fetch_or(kind.2, Release);
+        let list = match is_forgotten {
+            true => Some(&mut idle.spare),
+            false => idle.pools.entry(pool_key(kind), heap.arena),
+        };
+        if let Some(room) = list.and_then(|list| list.make_room(heap.arena)) {
             room.put(record);
         }
     }
 
-    /// One of the kept extents of `partition` of that length and layout, if there are enough.
-    pub(super) fn draw_extent(
-        &self,
-        local: &mut Local,
-        partition: u32,
-        kind: (usize, bool),
-    ) -> Option<Held> {
-        let most = (1 << self.options.entropy).min(self.seams.rules.most_candidates[0]);
+    /// Gives up an extent that got no block after all.
+    pub(super) fn abandon(&self, heap: &Heap, mut held: Held) {
+        held.phase = Phase::Unused;
+        // SAFETY: it has no block.
+        match unsafe { held.unmap(heap) } {
+            Some(()) => self.pool(heap, held),
+            None => {
+                held.publish(&heap.seams);
+                self.has_idle_mappings.store(true, Release);
+            }
+        }
+    }
+
+    /// One of the pooled extents of `kind`, if there are enough to choose from.
+    #[inline(never)]
+    pub(super) fn draw(&self, heap: &Heap, local: &mut Local, kind: Kind) -> Option<Held> {
+        let most = (1 << heap.options.entropy).min(heap.seams.rules.most_candidates[0]);
         let enough = match kind {
-            (_, true) if partition == 0 => return None,
-            (len, true) => (CANDIDATE_BYTES / len).clamp(1, most),
-            (_, false) => 1,
+            (_, _, true) => 1,
+            (0, ..) => return None,
+            (_, len, _) => (CANDIDATE_BYTES / len).clamp(1, most),
         };
-        let mut idle = self.idle();
-        let pool =
-            (idle.pools.get_mut(pool_key(partition, kind))).filter(|pool| pool.len() >= enough)?;
+        let mut idle = self.lock(heap);
+        let pool = (idle.pools.get_mut(pool_key(kind))).filter(|pool| pool.len() >= enough)?;
         let last = pool.len() - 1;
         pool.swap(local.random.below_wide(last + 1), last);
         let record = pool.pop()?;
+        let held = idle.hold(heap, record, false)?;
         drop(idle);
-        let held = self.hold_verified(local, record)?;
-        if let Some(keeper) = self
-            .seams
-            .keeper
-            .filter(|_| held.extent.partition != partition)
-        {
-            keeper.object(held.extent.span.start);
+        if held.extent.partition != kind.0 {
+            heap.seams.keeper?.object(held.extent.span.start);
         }
-        // One key stands for a range of lengths.
-        if held.extent.span.len < kind.0 {
-            self.pool_extent(held);
-            return None;
-        }
-        Some(held)
+        held.verified(heap, local)
     }
 
-    /// Unmaps the pages that wait for another block, and the carved extents that have none.
-    /// False if there were no such pages.
+    /// Unmaps the extents that have no block, on whichever list they are. False if there were none.
     #[inline(never)]
-    pub(in crate::heap) fn give_up_idle_extents(&self, local: &mut Local) -> bool {
-        let had_pages = self.drop_recycled_pages();
-        while self
-            .end_a_wait(local, 0, |idle| idle.waiting_bytes > 0)
-            .is_some()
-        {}
-        while self.end_a_wait(local, 1, |_| true).is_some() {}
-        let is_carved = |record: &&'static Large| self.is_in_region(record.block().start);
-        let next = || {
-            let mut idle = self.idle();
-            let pool = idle
-                .pools
-                .iter_mut()
-                .find(|pool| pool.last().is_some_and(is_carved));
-            pool?.pop()
-        };
-        while let Some(record) = next() {
-            if let Some(mut held) = self.hold_verified(local, record) {
-                // SAFETY: the extent is held, and closed.
-                unsafe { self.unmap_carved(&mut held) };
-                let is_stuck = !held.extent.is_apart;
-                self.pool_extent(held);
-                if is_stuck {
-                    break;
-                }
+    pub(super) fn unmap_idle(&self, heap: &Heap, local: &mut Local) -> bool {
+        let is_idle = |it: &Large| matches!(it.phase(), Phase::Unused | Phase::Freed);
+        let (had_any, mut any) = (self.has_idle_mappings.swap(false, AcqRel), false);
+        for record in heap.large_records().iter().take_while(|_| had_any) {
+            let idle = (record.mapped().len > 0 && is_idle(record)).then(|| self.lock(heap));
+            // SAFETY: the lock is kept, so that nobody who takes the record off a list finds it busy.
+            let held =
+                (idle.is_some() && is_idle(record)).then(|| unsafe { record.hold(&heap.seams) });
+            if let Some(mut held) = held.and_then(|held| held.verified(heap, local)) {
+                // SAFETY: it has no block.
+                let is_unmapped = unsafe { held.unmap(heap) }.is_some();
+                self.has_idle_mappings.fetch_or(!is_unmapped, Relaxed);
+                any |= is_unmapped;
+                held.publish(&heap.seams);
             }
         }
-        had_pages
+        any
     }
 }

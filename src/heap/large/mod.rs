@@ -1,12 +1,8 @@
-//! Blocks that have pages of their own, in an *extent* of address space.
-//!
-//! ```text
-//! extent:  | guard, random gap | offset  block  canary | room to grow, guard |
-//!                              |<------ open --------->|
-//! ```
+//! Blocks that have pages of their own, each in an *extent* of address space.
 
 #![allow(unsafe_code)]
 
+mod edges;
 mod extent;
 mod idle;
 mod place;
@@ -14,32 +10,33 @@ mod record;
 mod recycler;
 mod resize;
 
+use core::ops::DerefMut;
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use self::extent::Extent;
 use self::idle::Idle;
+use self::place::{Plan, open_pages};
 use self::record::Held;
-pub(crate) use self::record::Large;
-use self::recycler::Recycler;
-use super::cache::{Cache, Local};
+pub(crate) use self::record::{Large, Phase};
+use super::cache::Local;
 use super::class::SizeClass;
 use super::seams::{Sealed, Seams};
-use super::slot::{Checks, Depth, State, Word, bytes};
-use super::space::Table;
+use super::slot::{Checks, Depth, State, bytes};
+use super::space::{Cover, Table};
 use super::{Block, Claim, Fault, Heap, Owner, Request};
-use crate::settings::Wipe;
-use crate::sys::apart;
-use crate::sys::pages::{self, Access, Span, round_down};
+use crate::sys::pages::{self, Access, Advice, Span};
+
+/// A longer part of a region is worth a mapping, to unmap it when its block is freed.
+const LONGEST_POOLED: usize = 1 << 20;
 
 pub(super) struct LargeBlocks {
+    /// Its lock also keeps records from being added or held.
     pub idle: Sealed<Idle>,
-    pub recycler: Sealed<Recycler>,
-    /// Added to under the lock of `idle`.
     pub records: Table<Large>,
     /// Changes in a forked child.
     pub forks: AtomicUsize,
+    has_idle_mappings: AtomicBool,
     live_blocks: AtomicUsize,
     live_bytes: AtomicUsize,
 }
@@ -72,234 +69,249 @@ impl Purpose {
     }
 }
 
+fn checks(heap: &Heap) -> Checks<'_> {
+    heap.checks(SizeClass::LARGEST)
+}
+
 impl LargeBlocks {
     pub fn new(seams: &Seams) -> Self {
         Self {
             idle: Sealed::new(Idle::default(), seams),
-            recycler: Sealed::new(Recycler::default(), seams),
             records: Table::new(),
             forks: AtomicUsize::new(0),
+            has_idle_mappings: AtomicBool::new(false),
             live_blocks: AtomicUsize::new(0),
             live_bytes: AtomicUsize::new(0),
         }
     }
 
-    /// The number of live blocks, and their bytes.
-    pub fn totals(&self) -> (usize, usize) {
-        (
-            self.live_blocks.load(Relaxed),
-            self.live_bytes.load(Relaxed),
-        )
+    fn lock<'a>(&'a self, heap: &'a Heap) -> impl DerefMut<Target = Idle> {
+        self.idle.lock(&heap.seams)
     }
 
-    fn count(&self, local: &mut Local, blocks: isize, bytes: isize) {
+    /// The number of live blocks, and their bytes.
+    pub fn totals(&self) -> (usize, usize) {
+        let blocks = self.live_blocks.load(Relaxed);
+        (blocks, self.live_bytes.load(Relaxed))
+    }
+
+    fn count(&self, local: &mut Local, blocks: isize, size: usize) {
         self.live_blocks.fetch_add(blocks as usize, Relaxed);
-        self.live_bytes.fetch_add(bytes as usize, Relaxed);
+        (self.live_bytes).fetch_add(size.wrapping_mul(blocks as usize), Relaxed);
+        local.chores.calls += 1;
         local.has_news = true;
+    }
+
+    #[inline(never)]
+    pub fn allocate(
+        &self,
+        heap: &Heap,
+        local: &mut Local,
+        request: Request,
+        purpose: Purpose,
+    ) -> Option<NonNull<u8>> {
+        let plan = Plan::new(heap, local, request, purpose);
+        let found = &mut self.take_ready(heap, &plan);
+        self.find_extent(local, &plan, Access::ReadWrite, found);
+        self.open(heap, local, &plan, found)
+    }
+
+    /// Takes the extent that was `found`, and hands out the block of `plan` in it.
+    #[inline(never)]
+    fn open(
+        &self,
+        heap: &Heap,
+        local: &mut Local,
+        plan: &Plan,
+        found: &mut Option<Held>,
+    ) -> Option<NonNull<u8>> {
+        let (mut held, request) = (found.take()?, plan.request);
+        let (block, extent) = (plan.block_in(&held.extent), &mut held.extent);
+        (extent.is_snug, extent.is_zeroed) = (plan.is_snug, request.zeroed);
+        extent.is_aligned = request.align() >= heap.page;
+        extent.forks = self.forks.load(Relaxed);
+        // SAFETY: the extent is held, and had no block.
+        unsafe {
+            if (extent.open(open_pages(block, plan.is_snug, heap.page))).is_none() {
+                self.abandon(heap, held);
+                return None;
+            }
+            if request.zeroed && extent.is_dirty {
+                bytes::wipe_used_pages(block.span());
+            }
+            heap.guards.count_guards(2, extent.cover != Cover::None);
+            self.hand_out(heap, local, held, block.start, request)
+        }
+    }
+
+    /// # Safety
+    /// The extent is fit to be armed for the block of `request` at `start`.
+    #[inline(always)]
+    unsafe fn hand_out(
+        &self,
+        heap: &Heap,
+        local: &mut Local,
+        mut held: Held,
+        start: usize,
+        request: Request,
+    ) -> Option<NonNull<u8>> {
+        let size = request.size;
+        held.record.set_block(Block { start, size });
+        held.phase = Phase::Live(request.family);
+        self.count(local, 1, size);
+        // SAFETY: the caller's promise.
+        unsafe { held.arm(heap) };
+        held.publish(&heap.seams);
+        NonNull::new(start as *mut u8)
+    }
+
+    /// Takes the block at `address` from the program, if it is in use and as claimed. Otherwise
+    /// records why not.
+    #[inline(never)]
+    fn take(
+        &self,
+        heap: &Heap,
+        local: &mut Local,
+        record: &'static Large,
+        (address, claim): (usize, Claim),
+    ) -> Option<Held> {
+        let _lock = self.lock(heap);
+        let (phase, block) = (record.phase(), record.block());
+        let state = match phase {
+            Phase::Live(family) if block.start == address => State::Live(family),
+            Phase::Damaged if block.start == address => State::Damaged,
+            _ => {
+                let has_block = !matches!(phase, Phase::Unused | Phase::Ready);
+                heap.refuse(local, has_block.then_some(block), address);
+                return None;
+            }
+        };
+        if let Some(fault) = claim.objection(block, state, heap.options.strict_delete) {
+            heap.record(local, fault);
+            return None;
+        }
+        // SAFETY: the lock is held, and the block is in use.
+        Some(unsafe { record.hold(&heap.seams) })
+    }
+
+    /// # Safety
+    /// If the address is a live block, the caller gives it up.
+    #[inline(never)]
+    pub unsafe fn free(
+        &self,
+        heap: &Heap,
+        local: &mut Local,
+        record: &'static Large,
+        claimed: (usize, Claim),
+    ) {
+        if let Some(mut held) = self.take(heap, local, record, claimed) {
+            held.check(heap, local, held.extent.forks != self.forks.load(Relaxed));
+            // SAFETY: the caller's promise.
+            unsafe { self.end(heap, local, held) };
+        }
+    }
+
+    /// # Safety
+    /// The block has been given up.
+    #[inline(always)]
+    unsafe fn end(&self, heap: &Heap, local: &mut Local, mut held: Held) {
+        self.count(local, -1, held.record.block().size);
+        held.phase = match held.phase {
+            Phase::Damaged => Phase::Retired,
+            _ => Phase::Freed,
+        };
+        let (extent, are_ample) = (&held.extent, heap.guards.mappings_are_ample());
+        let is_better_unmapped =
+            extent.has_own_mapping() || are_ample || extent.span.len > LONGEST_POOLED;
+        let stays = (extent.is_pinned || !is_better_unmapped) && held.phase == Phase::Freed;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if Self::is_recyclable(&held) && self.recycle(heap, local, &mut held).is_some() {
+                self.evict(heap, false);
+            }
+            let is_ended = match stays {
+                true => held.extent.close(heap).or_else(|| held.unmap(heap)),
+                false => held.unmap(heap).or_else(|| held.extent.close(heap)),
+            };
+            if is_ended.is_none() {
+                let _ = pages::advise(held.extent.open, Advice::Discard);
+                held.phase = Phase::Retired;
+            }
+        }
+        self.quarantine(heap, held);
+        if are_ample
+            && self.has_idle_mappings.load(Relaxed)
+            && !heap.shared.keeps_pages.load(Relaxed)
+        {
+            self.unmap_idle(heap, local);
+        }
+    }
+
+    /// Unmaps all that holds no block. False if there was nothing.
+    pub fn trim(&self, heap: &Heap, local: &mut Local) -> bool {
+        self.evict(heap, true) | self.unmap_idle(heap, local)
+    }
+
+    /// The damage around a live block, or in a freed one. It is reported once.
+    #[inline(never)]
+    pub fn inspect(&self, heap: &Heap, record: &Large, depth: Depth) -> Option<Fault> {
+        let next = |phase| match phase {
+            Phase::Live(_) => Some(Phase::Damaged),
+            Phase::Freed if depth >= Depth::Released => Some(Phase::Retired),
+            _ => None,
+        };
+        let _lock = next(record.phase()).map(|_| self.lock(heap))?;
+        let next = next(record.phase())?;
+        // SAFETY: the lock is held, and the record is not busy.
+        let mut fault = unsafe {
+            match record.extent() {
+                extent if next == Phase::Retired => idle::examine_freed(record, &extent),
+                // The program may have taken the canary's page away.
+                extent if extent.is_aligned || extent.forks != self.forks.load(Relaxed) => None,
+                extent => checks(heap).examine_room(record.block(), extent.room(heap.page)),
+            }
+        }?;
+        record.phase.store(next);
+        fault.found_in_passing = true;
+        Some(fault)
     }
 }
 
+/// What the modes and the fault handler use.
 impl Heap {
     pub fn large_records(&self) -> &'static Table<Large> {
         &self.shared.large.records
     }
 
-    fn large_checks(&self) -> Checks<'_> {
-        self.checks(SizeClass::LARGEST)
-    }
-
-    #[inline(never)]
-    pub(super) fn allocate_large(
-        &self,
-        cache: &mut Cache,
-        request: Request,
-        purpose: Purpose,
-    ) -> Option<NonNull<u8>> {
-        cache.local.chores.calls += 1;
-        let run = self.take_recycled(request, purpose);
-        let access = if run.is_some() {
-            Access::None
-        } else {
-            Access::ReadWrite
-        };
-        let opened = &mut self.open_extent(&mut cache.local, request, purpose, None, access);
-        // SAFETY: the run is ours, and so are the extent's open pages.
-        apart(|| unsafe {
-            let mut held = opened.take();
-            if let Some(run) = run {
-                held = self.fill_from(&mut cache.local, held, run, request);
-            }
-            Some(self.hand_out_large(&mut cache.local, held?, request))
-        })
-    }
-
-    /// # Safety
-    /// The block of `held` is in its open pages, which are zero outside it.
-    unsafe fn hand_out_large(
-        &self,
-        local: &mut Local,
-        mut held: Held,
-        request: Request,
-    ) -> NonNull<u8> {
-        let block = held.record.block();
-        held.word = Word::new(State::Live(request.family), 0, 0);
-        self.shared.large.count(local, 1, block.size as isize);
-        // SAFETY: the room is accessible, and does not lie at zero.
-        unsafe {
-            self.large_checks()
-                .arm_within(block, held.extent.room(self.page));
-            held.restore(&self.seams);
-            NonNull::new_unchecked(block.start as *mut u8)
-        }
-    }
-
-    /// Takes the block at `address` from the program, and checks the rest of its pages.
-    #[inline(never)]
-    fn take_large(
-        &self,
-        local: &mut Local,
-        record: &'static Large,
-        address: usize,
-        claim: Claim,
-    ) -> Option<Held> {
-        let mut held = loop {
-            let word = self.claim(local, &record.word, |_| record.block(), address, claim)?;
-            // SAFETY: this thread has made the record `Busy`.
-            let held = unsafe { Held::new(record, word, &self.seams) };
-            // Records are reused, so this may be a later block in the same state.
-            match record.block().start == address {
-                true => break held,
-                false => held.restore(&self.seams),
-            }
-        };
-        let room = held.extent.room(self.page);
-        // SAFETY: the pages are ours now. A program may have protected those of an aligned block.
-        let fault = unsafe {
-            if self.may_be_protected(record.block())
-                && pages::protect(held.extent.open, Access::ReadWrite).is_err()
-            {
-                return Some(held);
-            }
-            // Advice is rounded up over the canary, and may have wiped the block's last page.
-            let last_page = Span::between(record.block().end(), record.block().end() + 1)
-                .outer_pages(self.page);
-            if self.may_be_altered(record.block(), &held.extent)
-                && (record.block().start..record.block().end()).contains(&last_page.start)
-                && bytes::is_any_zero(last_page)
-            {
-                self.large_checks().arm_within(record.block(), room);
-            }
-            self.large_checks().examine_room(record.block(), room)
-        };
-        if let Some(fault) = fault.filter(|_| held.word.state() != State::Damaged) {
-            self.record(local, fault);
-            held.word = held.word.with(State::Damaged);
-        }
-        Some(held)
-    }
-
-    /// Programs protect page-aligned blocks, and with them the canary's page.
-    fn may_be_protected(&self, block: Block) -> bool {
-        block.start.is_multiple_of(self.page)
-    }
-
-    /// In a forked child, the pages of any block may also be wiped or missing, by the parent's advice.
-    fn may_be_altered(&self, block: Block, extent: &Extent) -> bool {
-        self.may_be_protected(block) || extent.forks != self.shared.large.forks.load(Relaxed)
-    }
-
-    /// # Safety
-    /// As for `free`.
-    #[inline(never)]
-    pub(super) unsafe fn free_large(
-        &self,
-        cache: &mut Cache,
-        record: &'static Large,
-        address: usize,
-        claim: Claim,
-    ) {
-        if let Some(held) = self.take_large(&mut cache.local, record, address, claim) {
-            self.end_large(&mut cache.local, held);
-            cache.local.chores.calls += 1;
-        }
-    }
-
-    /// Ends a block that has been taken from the program.
-    fn end_large(&self, local: &mut Local, mut held: Held) {
-        self.shared
-            .large
-            .count(local, -1, -(held.record.block().size as isize));
-        // SAFETY: the block has been given up.
-        unsafe {
-            if self.recycle(&held) {
-                held.extent.note_moved(self.guards);
-            }
-            self.close_extent(local, &mut held);
-        }
-        self.quarantine(local, held);
-    }
-
-    /// Erases the pages of a freed block, if the settings ask for that.
-    ///
-    /// # Safety
-    /// They are accessible, and the caller's.
-    unsafe fn erase_pages(&self, open: Span) {
-        if self.options.wipe == Wipe::All {
-            // SAFETY: the caller's promise.
-            unsafe { bytes::wipe_used_pages(open) };
-        }
-    }
-
-    /// The caller is the inspector.
-    #[inline(never)]
-    pub(super) fn inspect_large(&self, record: &Large, depth: Depth) -> Option<Fault> {
-        let word = record.word.load();
-        let is_live = matches!(word.state(), State::Live(_));
-        if !is_live && (word.state() != State::Free || depth < Depth::Released) {
-            return None;
-        }
-        // SAFETY: nobody changes a record or its extent while its word is pinned.
-        let mut fault = record.word.examine(word, || unsafe {
-            let (block, extent) = (record.block(), record.extent());
-            match is_live {
-                true if self.may_be_altered(block, &extent) => None,
-                true => self
-                    .large_checks()
-                    .examine_room(block, extent.room(self.page)),
-                false => extent.examine_closed(block),
-            }
-        })?;
-        fault.found_in_passing = true;
-        Some(fault)
+    /// Takes back what a gate has held.
+    pub fn readmit_large(&self, record: &'static Large) {
+        self.shared.large.wait(self, record);
     }
 
     /// Lets a trapped access go on, to a page of zeroes in an extent that is never used again.
     /// `None` in a bag, whose guards protect many blocks.
     pub fn tolerate_trap(&self, address: usize) -> Option<()> {
+        let _lock = self.shared.large.lock(self);
         let Owner::Large(record) = self.owner(address) else {
             return None;
         };
-        let _inspector = self.shared.inspection.lock();
-        let word = record.word.load();
-        if word.state() == State::Busy || !record.word.pin(word) {
-            // The extent is changing hands. The access will be tried again.
-            return Some(());
-        }
+        let (phase, page) = (
+            record.phase(),
+            Span::between(address, address + 1).outer_pages(self.page),
+        );
         let is_same =
             matches!(self.owner(address), Owner::Large(now) if core::ptr::eq(now, record));
-        if !is_same || (word.is_in_use() && record.block().pages(self.page).contains(address)) {
-            record.word.unpin(word, word);
-            return Some(());
-        }
-        let (start, len) = (round_down(address, self.page), self.page);
-        // SAFETY: the page belongs to the pinned extent, and holds no part of a live block.
-        let opened = unsafe { pages::replace(Span { start, len }, Access::ReadWrite) };
-        let next = if word.is_in_use() {
-            State::Damaged
-        } else {
-            State::Retired
+        let next = match phase {
+            _ if !is_same => return Some(()),
+            Phase::Freed | Phase::Retired => Phase::Retired,
+            _ if phase.is_in_use() && !record.block().pages(self.page).contains(address) => {
+                Phase::Damaged
+            }
+            // The extent has changed hands. The access will be tried again.
+            _ => return Some(()),
         };
-        record.word.unpin(word, word.with(next));
-        opened.ok()
+        record.phase.store(next);
+        // SAFETY: the lock keeps the extent as it is, and the page holds no part of a live block.
+        unsafe { pages::replace(page, Access::ReadWrite) }.ok()
     }
 }

@@ -2,275 +2,234 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::Purpose;
 use super::extent::Extent;
 use super::record::Held;
+use super::{LargeBlocks, Purpose};
 use crate::heap::cache::Local;
 use crate::heap::class::{ALIGN, CANARY_LEN};
-use crate::heap::space::{Entry, GRANULE};
+use crate::heap::space::{Cover, Entry, GRANULE};
 use crate::heap::{Block, Heap, Request};
 use crate::settings::GuardSide;
+use crate::sys::apart;
 use crate::sys::pages::{self, Access, Span, round_down, round_up};
 
-/// A carved extent that is longer than this is unmapped once its block is freed.
-pub(super) const LONGEST_KEPT: usize = 1 << 20;
+/// An extent has room to align its block up to this. Beyond, it lies where the block is aligned.
+const MOST_PADDING: usize = 16 << 20;
 /// Placing an extent costs time and metadata in proportion to its length, even if it then cannot be
 /// mapped. From this size up, the kernel is asked first.
 const DOUBTFUL: usize = 1 << 32;
 
-/// What decides a block's place, once its extent is known.
-#[derive(Clone, Copy)]
-struct Plan {
-    request: Request,
-    is_snug: bool,
-    /// Where the block must lie within a page, since its pages will be moved there.
-    in_page: Option<usize>,
-    /// The fewest bytes to open.
-    least_open: usize,
+/// The pages to open for `block`. A snug one has only as much canary as fits before its guard.
+pub(super) fn open_pages(block: Block, is_snug: bool, page: usize) -> Span {
+    let canary = if is_snug { 0 } else { CANARY_LEN };
+    Span::between(block.start, block.end() + canary).outer_pages(page)
+}
+
+/// An even number of pages that hold `size` bytes at any offset, their canary and a tail.
+pub(super) fn mapped_len(size: usize, page: usize) -> usize {
+    round_up(size + CANARY_LEN + 3 * page, 2 * page)
+}
+
+/// What decides a block's extent, and its place there.
+pub(super) struct Plan<'a> {
+    heap: &'a Heap,
+    pub request: Request,
+    /// The bytes to map, and to leave room for after those.
+    pub len: usize,
+    room: usize,
+    pub cover: Cover,
+    pub is_snug: bool,
+    pub is_pinned: bool,
     chance: u64,
 }
 
-impl Heap {
-    /// An extent with the block of `request` placed in it, and its pages open. If it is apart, they
-    /// have `access`. Only such an extent is returned for `Access::None`.
-    #[inline(never)]
-    pub(super) fn open_extent(
-        &self,
-        local: &mut Local,
-        request: Request,
-        purpose: Purpose,
-        in_page: Option<usize>,
-        access: Access,
-    ) -> Option<Held> {
-        if request.size >= DOUBTFUL && !pages::would_grant(request.size) {
-            return None;
-        }
-        let (is_snug, chance) = (purpose == Purpose::Snug, local.random.word());
-        let plan = Plan {
+impl<'a> Plan<'a> {
+    pub fn new(heap: &'a Heap, local: &mut Local, request: Request, purpose: Purpose) -> Self {
+        let (size, page, is_snug) = (request.size, heap.page, purpose == Purpose::Snug);
+        let cover = match request.align() > MOST_PADDING {
+            true => Cover::Protection,
+            false => heap.guards.for_large_block(is_snug, &mut local.random),
+        };
+        let is_pinned = !is_snug && heap.shared.keeps_pages.load(Relaxed);
+        Self {
+            heap,
             request,
-            is_snug,
-            in_page,
-            least_open: if is_snug {
-                0
-            } else {
-                self.kept_len(request.size)
+            // Nothing ever asks whether such a block's pages are plain, so it needs no tail.
+            len: match is_snug && request.align() < page && cover == Cover::Protection {
+                true => round_up(size, page),
+                false => mapped_len(size, page),
             },
-            chance,
-        };
-        let is_apart = access == Access::None || self.can_lie_apart(local, is_snug);
-        let has_room = matches!(purpose, Purpose::Growth | Purpose::Roomy);
-        let room = usize::from(has_room)
-            * if is_apart {
-                request.size
-            } else {
-                request.size / 4
-            };
-        let len = self.extent_len(plan, room, is_apart);
-        let mut held = self.reopen(local, plan, (len, is_apart), access);
-        if held.is_none() && is_apart {
-            held = self.place_apart(plan, len, access);
+            room: match purpose {
+                Purpose::Ordinary | Purpose::Snug => 0,
+                _ if is_pinned || cover != Cover::Protection => size / 4,
+                _ => size,
+            },
+            cover,
+            is_snug,
+            is_pinned,
+            chance: local.random.word(),
         }
-        // A kernel that ignores hints leaves only this way.
-        if held.is_none()
-            && access != Access::None
-            && !(is_apart && self.regions().can_own_unmapped())
-        {
-            held = self.carve(
-                local,
-                plan,
-                self.extent_len(plan, room.min(request.size / 4), false),
-            );
-        }
-        let extent = &mut held.as_mut()?.extent;
-        extent.forks = self.shared.large.forks.load(Relaxed);
-        (extent.is_snug, extent.is_zeroed) = (is_snug, request.zeroed);
-        held
     }
 
-    fn can_lie_apart(&self, local: &mut Local, is_snug: bool) -> bool {
-        let is_plentiful = self.guards.mappings_are_plentiful();
-        let is_better = match () {
-            _ if is_plentiful && !is_snug => true,
-            // Markers cost no mapping, and for a page or two they are quicker than one.
-            _ if self.guards.markers_work() => false,
-            _ => self.guards.can_spare_mapping(&mut local.random),
-        };
-        is_better && self.regions().can_own_unmapped()
+    fn has_own_mapping(&self) -> bool {
+        self.cover == Cover::Protection
     }
 
-    /// The bytes of an extent that holds the block wherever `place` puts it. Those that are used
-    /// again come in four lengths to a doubling.
-    fn extent_len(&self, plan: Plan, room: usize, is_apart: bool) -> usize {
-        let (lead, gap) = self.lead_and_gap(plan);
-        let pages = round_up(plan.request.size + room + CANARY_LEN + self.page, self.page);
-        let len = round_up(
-            lead + gap + plan.request.align() + pages.max(plan.least_open) + self.page,
-            GRANULE,
-        );
-        match plan.request.partition == 0 && (is_apart || len > LONGEST_KEPT) {
-            true => len,
-            false => round_up(len, (1 << len.ilog2()) / 4),
-        }
+    /// Whether all of the extent is mapped.
+    pub fn is_whole(&self) -> bool {
+        self.is_pinned || !self.has_own_mapping()
     }
 
     /// The guard before a block, and the range of its start: four times the places of `entropy`.
-    fn lead_and_gap(&self, plan: Plan) -> (usize, usize) {
-        let lead = if plan.is_snug { self.page } else { GRANULE };
-        (lead, (ALIGN << (self.options.entropy + 2)).max(self.page))
+    fn lead_and_gap(&self) -> (usize, usize) {
+        let (page, is_short) = (self.heap.page, self.is_snug || self.is_pinned);
+        let gap = (ALIGN << (self.heap.options.entropy + 2)).max(page);
+        (if is_short { page } else { GRANULE }, gap)
     }
 
-    /// The block in the extent at `span`, and the pages to open for it.
-    #[inline(never)]
-    fn place(&self, plan: Plan, span: Span) -> (Block, Span) {
-        let (size, align, page) = (plan.request.size, plan.request.align(), self.page);
-        let choose = |name: usize, bits: u64, choices: usize| match self.seams.rules.fixed_offsets {
-            true => self.large_checks().fixed_choice(name, choices),
-            false => ((bits & 0xff_ffff) as usize * choices) >> 24,
-        };
-        let ((lead, gap), step) = (self.lead_and_gap(plan), align.max(page));
+    /// Extents that may be used again come in four lengths to a doubling.
+    fn extent_len(&self) -> usize {
+        let ((lead, gap), padding) = (self.lead_and_gap(), self.request.align().min(MOST_PADDING));
+        let len = lead + gap + padding + self.len + self.room;
+        let is_pooled = self.is_whole() || self.request.partition != 0;
+        round_up(
+            len,
+            GRANULE.max((usize::from(is_pooled) << len.ilog2()) / 4),
+        )
+    }
+
+    /// One of `choices`, by some bits of the chance, or under fixed offsets by `name`.
+    fn choose(&self, name: usize, first_bit: u32, choices: usize) -> usize {
+        match self.heap.seams.rules.fixed_offsets {
+            true => super::checks(self.heap).fixed_choice(name, choices),
+            false => (((self.chance >> first_bit) & 0xff_ffff) as usize * choices) >> 24,
+        }
+    }
+
+    /// Where the block's pages and tail go in the extent at `span`.
+    fn pages_in(&self, span: Span) -> Span {
+        let ((lead, gap), step) = (
+            self.lead_and_gap(),
+            self.request.align().max(self.heap.page),
+        );
         let first = round_up(span.start + lead, step);
-        let first_page = first + choose(span.start, plan.chance, gap.div_ceil(step)) * step;
-        let is_at_the_end = match self.options.guard_side {
-            GuardSide::Random => choose(span.start + 1, plan.chance >> 40, 2) == 0,
+        let start = first + self.choose(span.start, 0, gap.div_ceil(step)) * step;
+        Span::between(start, start + self.len)
+    }
+
+    /// The block in an extent that is mapped.
+    pub fn block_in(&self, extent: &Extent) -> Block {
+        let (request, page, options) = (self.request, self.heap.page, &self.heap.options);
+        let (size, align) = (request.size, request.align());
+        let is_at_the_end = || match options.guard_side {
+            GuardSide::Random => self.choose(extent.span.start + 1, 40, 2) == 0,
             side => side == GuardSide::After,
         };
-        let in_page = match plan.in_page {
-            Some(in_page) => in_page,
-            None if align >= page || (plan.is_snug && !is_at_the_end) => 0,
-            None if plan.is_snug => {
-                let align = usize::from(self.options.guard_align).max(1 << plan.request.align_log);
-                round_down(round_up(size, page) - size, align)
-            }
-            // Under fixed offsets, pages that move between a partition's extents must still fit.
-            None => {
-                choose(
-                    plan.request.partition as usize,
-                    plan.chance >> 24,
-                    page / align,
-                ) * align
-            }
+        let offset = if align >= page || (self.is_snug && !is_at_the_end()) {
+            0
+        } else if self.is_snug {
+            let align = usize::from(options.guard_align).max(1 << request.align_log);
+            round_down(round_up(size, page) - size, align)
+        } else {
+            // Under fixed offsets, a block that moves between a partition's extents must still fit.
+            self.choose(request.partition as usize, 24, page / align) * align
         };
-        let start = first_page + in_page;
-        let mut open = self.pages_for(Block { start, size }, plan.is_snug);
-        open.len = open.len.max(plan.least_open);
-        (Block { start, size }, open)
+        let start = match extent.mapped == extent.span {
+            true => self.pages_in(extent.span).start + offset,
+            false => extent.mapped.start + offset,
+        };
+        Block { start, size }
     }
 
-    /// The pages to open for `block`. A snug one has only as much canary as fits before its guard.
-    pub(super) fn pages_for(&self, block: Block, is_snug: bool) -> Span {
-        let canary = if is_snug { 0 } else { CANARY_LEN };
-        Span::between(block.start, block.end() + canary).outer_pages(self.page)
-    }
-
+    /// Makes `extent` the one at `span`, with a mapping of its own. False if something is in the way.
     #[inline(never)]
-    fn place_apart(&self, plan: Plan, len: usize, access: Access) -> Option<Held> {
-        let mut held = self.spare_record()?;
-        let mut regions = self.regions();
-        let map_open = |span| pages::map_at(self.place(plan, span).1, access).ok();
-        let Some(span) = regions.place_apart(len, map_open) else {
-            drop(regions);
-            self.shelve_record(held);
-            return None;
+    fn map(&self, extent: &mut Extent, span: Span, access: Access) -> Option<bool> {
+        let mapped = match self.is_pinned {
+            true => span,
+            false => self.pages_in(span),
         };
-        let (block, open) = self.place(plan, span);
-        held.extent = Extent::new(span, plan.request.partition, true);
-        held.extent.note_mapped(open, self.guards);
-        held.record.set_block(block);
-        // SAFETY: the span has just been found, and the entry says what its record is.
-        unsafe { regions.assign(span, Entry::new(held.record, Entry::LARGE)) };
-        Some(held)
-    }
-
-    #[inline(never)]
-    fn carve(&self, local: &mut Local, plan: Plan, len: usize) -> Option<Held> {
-        let mut held = self.spare_record()?;
-        let carved = self.regions().carve(len);
-        let Some(span) = carved else {
-            self.shelve_record(held);
-            return None;
-        };
-        let (block, open) = self.place(plan, span);
-        held.extent = Extent::new(span, plan.request.partition, false);
-        held.record.set_block(block);
-        // SAFETY: the span has just been carved, so opening it cannot fail.
-        unsafe {
-            held.extent
-                .open_carved(open, self.guards, &mut local.random);
-            (self.regions()).assign(
-                span,
-                Entry::new(held.record, Entry::LARGE | Entry::IN_REGION),
-            );
+        let is_mapped = pages::map_at(mapped, access).ok()?;
+        if is_mapped {
+            self.describe(extent, span, mapped);
+            extent.mappings = 2 + u8::from(self.is_pinned) - u8::from(self.is_snug);
+            self.heap.guards.count_mappings(extent.mappings.into());
         }
-        Some(held)
+        Some(is_mapped)
     }
 
-    /// Opens an extent that has served the partition before.
+    /// False if a pooled extent has been unmapped since, or does not suit a huge alignment.
+    fn reuse(&self, extent: &mut Extent, is_mapped: bool, access: Access) -> bool {
+        (extent.mapped.len > 0) == is_mapped
+            && self.pages_in(extent.span).end() <= extent.span.end()
+            && (is_mapped || self.map(extent, extent.span, access) == Some(true))
+    }
+
+    /// Gives a record that has no extent a new one.
     #[inline(never)]
-    fn reopen(
+    fn place(&self, held: &mut Held, access: Access) -> Option<()> {
+        let (extent, len, mut regions) = (&mut held.extent, self.extent_len(), self.heap.regions());
+        let (span, tags) = if self.has_own_mapping() {
+            let map = |span| self.map(extent, span, access);
+            (
+                regions.place_apart(len, self.request.align(), map)?,
+                Entry::LARGE,
+            )
+        } else {
+            let span = regions.carve(len)?;
+            self.describe(extent, span, span);
+            (span, Entry::LARGE | Entry::IN_REGION)
+        };
+        // SAFETY: the span has just been found, and the entry says what its record is.
+        unsafe { regions.assign(span, Entry::new(held.record, tags)) };
+        Some(())
+    }
+
+    fn describe(&self, extent: &mut Extent, span: Span, mapped: Span) {
+        *extent = Extent::default();
+        (extent.span, extent.mapped, extent.cover) = (span, mapped, self.cover);
+        (extent.partition, extent.is_pinned) = (self.request.partition, self.is_pinned);
+    }
+}
+
+impl LargeBlocks {
+    /// Unless one is `found` already, finds a mapped extent for `plan`, which is closed or else has
+    /// `access`. Returning it would take more stack.
+    #[inline(always)]
+    pub(super) fn find_extent(
         &self,
         local: &mut Local,
-        plan: Plan,
-        kind: (usize, bool),
+        plan: &Plan,
         access: Access,
-    ) -> Option<Held> {
-        let mut held = self.draw_extent(local, plan.request.partition, kind)?;
-        let (block, open) = self.place(plan, held.extent.span);
-        let is_open = match held.extent.is_apart {
-            true => pages::map_at(open, access) == Ok(true),
-            // SAFETY: the extent is held, and closed.
-            false => unsafe {
-                held.extent
-                    .open_carved(open, self.guards, &mut local.random)
-            }
-            .is_some(),
-        };
-        if !is_open {
-            self.pool_extent(held);
-            return None;
+        found: &mut Option<Held>,
+    ) {
+        let heap = plan.heap;
+        if found.is_some() || (plan.len >= DOUBTFUL && !pages::would_grant(plan.len)) {
+            return;
         }
-        if held.extent.is_apart {
-            held.extent.note_mapped(open, self.guards);
+        for (is_mapped, suits) in [(true, plan.is_whole()), (false, plan.has_own_mapping())] {
+            let kind = (plan.request.partition, plan.extent_len(), is_mapped);
+            if suits && found.is_none() {
+                apart(|| *found = self.draw(heap, local, kind));
+                self.keep_if(heap, found, |held| {
+                    plan.reuse(&mut held.extent, is_mapped, access)
+                });
+            }
         }
-        held.record.set_block(block);
-        Some(held)
-    }
-
-    /// Makes the pages of a freed block inaccessible, and its word free.
-    ///
-    /// # Safety
-    /// The block has been given up.
-    #[inline(never)]
-    pub(super) unsafe fn close_extent(&self, local: &mut Local, held: &mut Held) {
-        held.word = held.word.with(held.word.state_when_freed());
-        // SAFETY: the extent is held, and has no block.
-        unsafe {
-            // A kernel that ignores hints would offer the addresses again before their wait is over.
-            if held.extent.span.len > LONGEST_KEPT && self.regions().can_own_unmapped() {
-                self.unmap_carved(held);
-            }
-            if held.extent.close(self.guards, &mut local.random).is_none() {
-                held.word = held.word.with(crate::heap::slot::State::Retired);
-            }
+        if found.is_none() {
+            apart(|| *found = self.spare_record(heap));
+            self.keep_if(heap, found, |held| plan.place(held, access).is_some());
         }
     }
 
-    /// Turns a carved extent into a closed one that lies apart, if that can be done.
-    ///
-    /// # Safety
-    /// It has no block.
-    pub(super) unsafe fn unmap_carved(&self, held: &mut Held) {
-        if !held.extent.is_apart {
-            let (mut regions, span) = (self.regions(), held.extent.span);
-            let keeps_address = held.extent.partition == 0 || regions.can_own_unmapped();
-            if keeps_address && regions.can_unmap(span) {
-                let heir = match regions.can_own_unmapped() {
-                    true => Entry::new(held.record, Entry::LARGE),
-                    false => Entry::NOBODY,
-                };
-                // SAFETY: the span is the held record's.
-                unsafe { regions.unmap(span, heir) };
-                held.extent.note_unmapped(self.guards);
-            }
+    #[inline(always)]
+    fn keep_if(
+        &self,
+        heap: &Heap,
+        found: &mut Option<Held>,
+        serves: impl FnOnce(&mut Held) -> bool,
+    ) {
+        if !found.as_mut().is_none_or(serves) {
+            apart(|| found.take().map(|held| self.pool(heap, held)));
         }
     }
 }

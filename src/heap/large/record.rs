@@ -1,4 +1,7 @@
-//! The record of an extent and its block. Threads share it by the rules of a slot's word.
+//! The record of an extent and its block.
+//!
+//! Anyone may read a record's phase and block. To change it, a thread makes it `Busy` under the
+//! large blocks' lock, and so *holds* it. Under that lock, a record that is not `Busy` stays as it is.
 
 use core::cell::Cell;
 use core::hash::Hash;
@@ -6,44 +9,80 @@ use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
 
+use crossbeam_utils::atomic::AtomicCell;
+
 use super::extent::Extent;
-use crate::heap::slot::{Word, WordCell};
+use crate::heap::slot::Family;
 use crate::heap::{Block, Seams};
+use crate::sys::pages::Span;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// It describes no block.
+    #[default]
+    Unused,
+    /// It has recycled pages, and no block yet.
+    Ready,
+    Busy,
+    Live(Family),
+    /// Live and reported: to be retired when it is freed.
+    Damaged,
+    Freed,
+    /// Freed and reported: never to be used again.
+    Retired,
+}
+
+const _: () = assert!(AtomicCell::<Phase>::is_lock_free());
+
+impl Phase {
+    /// Whether the program has the block.
+    #[inline]
+    pub fn is_in_use(self) -> bool {
+        matches!(self, Self::Live(_) | Self::Damaged)
+    }
+}
 
 #[derive(Default)]
 #[repr(align(64))]
 pub(crate) struct Large {
-    /// Only its state is used.
-    pub word: WordCell,
-    /// A copy of the extent's, for statistics.
-    partition: AtomicU32,
+    pub(super) phase: AtomicCell<Phase>,
     start: AtomicUsize,
     size: AtomicUsize,
+    /// Copies of the extent's, for readers that take no lock.
+    partition: AtomicU32,
+    mapped: [AtomicUsize; 2],
     /// Left to a gate.
     pub mark: AtomicU8,
     /// Left to another mode. It stays with the record from one block to the next.
     pub attachment: AtomicPtr<()>,
-    /// Written while the word is `Busy`, and read while it is `Busy` or pinned.
     extent: Cell<Extent>,
-    /// A keeper's seal on the word, the block and the extent. Used as `extent` is.
     seal: Cell<u64>,
 }
 
-// SAFETY: each `Cell` is used by one thread at a time, as its comment says.
+// SAFETY: only a holder writes the cells, and others read them only while nobody can hold the record.
 unsafe impl Sync for Large {}
 
 impl Large {
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        self.phase.load()
+    }
+
     /// The latest block.
     #[inline]
     pub fn block(&self) -> Block {
-        Block {
-            start: self.start.load(Relaxed),
-            size: self.size.load(Relaxed),
-        }
+        let (start, size) = (self.start.load(Relaxed), self.size.load(Relaxed));
+        Block { start, size }
     }
 
     pub fn partition(&self) -> u32 {
         self.partition.load(Relaxed)
+    }
+
+    /// The part of the extent that the heap has mapped.
+    pub fn mapped(&self) -> Span {
+        let [start, len] = self.mapped.each_ref().map(|it| it.load(Relaxed));
+        Span { start, len }
     }
 
     pub(super) fn set_block(&self, block: Block) {
@@ -52,44 +91,48 @@ impl Large {
     }
 
     /// # Safety
-    /// No other thread can make the record `Busy` meanwhile.
+    /// The caller has the lock, and has seen since that the record is not `Busy`.
     pub(super) unsafe fn extent(&self) -> Extent {
         self.extent.get()
     }
+
+    /// # Safety
+    /// As for `extent`.
+    pub(super) unsafe fn hold(&'static self, seams: &Seams) -> Held {
+        let held = Held {
+            record: self,
+            phase: self.phase.swap(Phase::Busy),
+            extent: self.extent.get(),
+        };
+        seams.verify(&held.contents(), self.seal.get(), self.block().start);
+        held
+    }
 }
 
-/// A record that this thread has made `Busy`, with its next state and extent.
+/// A record that this thread has made `Busy`, with its next phase and extent.
 #[must_use]
 pub(super) struct Held {
     pub record: &'static Large,
-    pub word: Word,
+    pub phase: Phase,
     pub extent: Extent,
 }
 
 impl Held {
-    /// # Safety
-    /// This thread has made `record` `Busy`, and it was `word`.
-    pub unsafe fn new(record: &'static Large, word: Word, seams: &Seams) -> Self {
-        let extent = record.extent.get();
-        let held = Self {
-            record,
-            word,
-            extent,
-        };
-        seams.verify(&held.contents(), record.seal.get(), record.block().start);
-        held
-    }
-
     fn contents(&self) -> impl Hash {
-        let (home, Block { start, size }) = (ptr::from_ref(self.record), self.record.block());
-        (home, self.word.is_in_use(), start, size, &self.extent)
+        let (home, block) = (ptr::from_ref(self.record), self.record.block().span());
+        let phase = (self.phase.is_in_use(), self.phase == Phase::Ready);
+        (home, phase, block, &self.extent)
     }
 
     /// Ends `Busy`.
-    pub fn restore(self, seams: &Seams) {
-        self.record.extent.set(self.extent);
-        self.record.partition.store(self.extent.partition, Relaxed);
-        self.record.seal.set(seams.seal(&self.contents()));
-        self.record.word.publish(self.word);
+    pub fn publish(self, seams: &Seams) -> &'static Large {
+        let (record, mapped) = (self.record, self.extent.mapped);
+        record.extent.set(self.extent);
+        record.partition.store(self.extent.partition, Relaxed);
+        record.mapped[0].store(mapped.start, Relaxed);
+        record.mapped[1].store(mapped.len, Relaxed);
+        record.seal.set(seams.seal(&self.contents()));
+        record.phase.store(self.phase);
+        record
     }
 }

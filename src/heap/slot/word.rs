@@ -104,14 +104,6 @@ impl Word {
         matches!(self.state(), State::Live(_) | State::Damaged)
     }
 
-    #[inline]
-    pub const fn state_when_freed(self) -> State {
-        match self.state() {
-            State::Damaged => State::Retired,
-            _ => State::Free,
-        }
-    }
-
     #[inline(always)]
     pub const fn is_pinned(self) -> bool {
         self.0 & PINNED != 0

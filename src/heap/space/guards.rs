@@ -8,8 +8,11 @@ use crate::sys::pages::{self, Access, Advice, Span};
 
 /// Under half of the kernel's default `vm.max_map_count`. The rest is the program's.
 const MAPPING_BUDGET: usize = 30_000;
-/// Mappings that buy only speed stop here.
-const COMFORTABLE: usize = 8_000;
+/// Tools that read a process stumble over markers. So guards use them only from here, just short of
+/// where they would thin out.
+const MARKERS_FROM: usize = MAPPING_BUDGET / 2 - 500;
+/// Large blocks have a share beyond that.
+const LARGE_BLOCKS_UNTIL: usize = MAPPING_BUDGET / 4 * 3;
 
 /// How a span was made inaccessible.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,14 +27,15 @@ pub(crate) enum Cover {
 }
 
 pub(crate) struct Guards {
-    use_markers: bool,
+    /// `None` for only where guards would thin out.
+    use_markers: Option<bool>,
     mappings: AtomicUsize,
     pub placed: AtomicUsize,
     pub skipped: AtomicUsize,
 }
 
 impl Guards {
-    pub const fn new(use_markers: bool) -> Self {
+    pub const fn new(use_markers: Option<bool>) -> Self {
         Self {
             use_markers,
             mappings: AtomicUsize::new(0),
@@ -40,13 +44,28 @@ impl Guards {
         }
     }
 
-    /// Asked afresh for each job, since a program may enter a sandbox at any time.
+    /// Whether the next guards are to be markers. Asked afresh for each job, since a program may
+    /// enter a sandbox at any time.
     pub fn markers_work(&self) -> bool {
-        self.use_markers && pages::heeds(Advice::InstallGuard)
+        let are_needed = self.mappings.load(Relaxed) >= MARKERS_FROM;
+        self.use_markers.unwrap_or(are_needed) && pages::heeds(Advice::InstallGuard)
     }
 
-    pub fn mappings_are_plentiful(&self) -> bool {
-        self.mappings.load(Relaxed) < COMFORTABLE
+    /// How the next large block is to be guarded. `Protection` is a mapping of its own.
+    /// A sampled one is small, and leaves the share of large blocks to them if it can.
+    pub fn for_large_block(&self, is_sampled: bool, random: &mut Random) -> Cover {
+        let is_in_share = self.mappings.load(Relaxed) < LARGE_BLOCKS_UNTIL;
+        match () {
+            _ if (is_sampled || !is_in_share) && self.markers_work() => Cover::Markers,
+            _ if is_in_share || self.can_spare_mapping(random) => Cover::Protection,
+            _ => Cover::None,
+        }
+    }
+
+    /// Whether mappings may be spent to give address space back.
+    pub fn mappings_are_ample(&self) -> bool {
+        self.use_markers != Some(true)
+            && self.mappings.load(Relaxed) < (MARKERS_FROM + LARGE_BLOCKS_UNTIL) / 2
     }
 
     /// Whether another mapping can be spared. Over the second half of the budget the chance falls

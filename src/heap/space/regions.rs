@@ -75,11 +75,6 @@ impl Regions {
         self.window.random = random;
     }
 
-    /// Whether addresses that are owned stay the heap's to use while they are unmapped.
-    pub fn can_own_unmapped(&self) -> bool {
-        self.window.is_heeded
-    }
-
     /// Makes now the parts of the map that later mappings are likely to need.
     pub fn prepare_ahead(&mut self) {
         self.map.prepare(self.window.near_part(), self.arena);
@@ -94,20 +89,30 @@ impl Regions {
         self.owned += if entry == Entry::NOBODY { 0 } else { span.len };
     }
 
-    /// Finds `len` bytes that nobody owns, of which `map_part` has mapped what it wants.
+    /// Finds `len` bytes that nobody owns, of which `map_part` has mapped what it wants. Their
+    /// second granule is aligned to `align`.
     pub fn place_apart(
         &mut self,
         len: usize,
+        align: usize,
         mut map_part: impl FnMut(Span) -> Option<bool>,
     ) -> Option<Span> {
         let (map, arena) = (self.map, self.arena);
-        self.window.search((len, GRANULE), self.owned, |span| {
-            if !map.all(span, |entry| entry == Entry::NOBODY) {
-                return Some(false);
-            }
-            map.prepare(span, arena)?;
-            map_part(span)
-        })
+        let shifted = |span: Span| Span {
+            start: span.start.saturating_sub(GRANULE),
+            len,
+        };
+        let found = self
+            .window
+            .search((len, align.max(GRANULE)), self.owned, |span| {
+                let span = shifted(span);
+                if span.start == 0 || !map.all(span, |entry| entry == Entry::NOBODY) {
+                    return Some(false);
+                }
+                map.prepare(span, arena)?;
+                map_part(span)
+            });
+        found.map(shifted)
     }
 
     /// Room for a bag of `len` bytes, aligned to that.
@@ -156,9 +161,7 @@ impl Regions {
         let map = self.map;
         let is_free = |span| map.all(span, |entry| entry == Entry::NOBODY);
         let span = (self.window).map((len, align), self.owned, Access::ReadWrite, is_free)?;
-        // The kernel may have chosen the place.
-        let is_usable = map.all(span, |entry| !entry.has(Entry::LARGE));
-        if !is_usable || map.prepare(span, self.arena).is_none() {
+        if map.prepare(span, self.arena).is_none() {
             // SAFETY: mapped just now, and not handed on.
             unsafe { pages::unmap(span) };
             return None;
@@ -177,9 +180,7 @@ impl Regions {
     }
 
     fn join(&mut self, span: Span) {
-        // Where the kernel gives huge pages unasked, one canary would bring in 2 MiB.
-        // SAFETY: this advice changes no contents.
-        let _ = unsafe { pages::advise(span, pages::Advice::NoHugePages) };
+        pages::avoid_huge(span);
         self.guards.count_mappings(1 - self.neighbours(span));
         self.mapped += span.len;
         // SAFETY: the span has just been mapped, and the entry names no record.

@@ -1,8 +1,7 @@
 //! Random addresses for mappings.
 
-use super::GRANULE;
 use crate::heap::crypto::Random;
-use crate::sys::pages::{self, Access, Span, round_down, round_up};
+use crate::sys::pages::{self, Access, Span, round_down};
 
 const LEAST_LEN: usize = 2 << 30;
 /// Short mappings can leave no gap for a long one, so guesses move on to the next window's length.
@@ -14,8 +13,6 @@ const GUESSES: usize = TIERS * GUESSES_IN_A_TIER;
 /// leaves of the address map.
 pub(super) struct Window {
     start: usize,
-    /// False once no guess has been granted, as under some emulators.
-    pub is_heeded: bool,
     pub random: Random,
 }
 
@@ -23,7 +20,6 @@ impl Window {
     pub fn new(mut random: Random) -> Self {
         Self {
             start: random_start(&mut random),
-            is_heeded: true,
             random,
         }
     }
@@ -55,7 +51,7 @@ impl Window {
         taken: usize,
         mut try_at: impl FnMut(Span) -> Option<bool>,
     ) -> Option<Span> {
-        for attempt in 0..2 * GUESSES * usize::from(self.is_heeded) {
+        for attempt in 0..2 * GUESSES {
             if attempt == GUESSES {
                 // The program has mapped something over the window.
                 self.start = random_start(&mut self.random);
@@ -65,11 +61,10 @@ impl Window {
                 return Some(span);
             }
         }
-        self.is_heeded = false;
         None
     }
 
-    /// Maps `len` bytes where `is_free` agrees, or else at a random part of what the kernel offers.
+    /// Maps `len` bytes where `is_free` agrees.
     pub fn map(
         &mut self,
         (len, align): (usize, usize),
@@ -78,19 +73,7 @@ impl Window {
         is_free: impl Fn(Span) -> bool,
     ) -> Option<Span> {
         let try_at = |span| Some(is_free(span) && pages::map_at(span, access).ok()?);
-        let found = self.search((len, align), taken, try_at);
-        if self.is_heeded {
-            return found;
-        }
-        let play = 64 * GRANULE;
-        let offered = pages::map(0, len + align + play, access).ok()?;
-        let start = round_up(offered.start + self.random.below_wide(play), align);
-        // SAFETY: mapped just now, and outside the part that is handed on.
-        unsafe {
-            pages::unmap(Span::between(offered.start, start));
-            pages::unmap(Span::between(start + len, offered.end()));
-        }
-        Some(Span { start, len })
+        self.search((len, align), taken, try_at)
     }
 }
 

@@ -77,7 +77,7 @@ impl Server {
         for record in heap
             .large_records()
             .iter()
-            .filter(|it| it.word.load().is_in_use())
+            .filter(|it| it.phase().is_in_use())
         {
             forget(record.block().pages(heap.page));
         }

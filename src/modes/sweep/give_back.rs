@@ -55,7 +55,7 @@ impl GiveBack {
                 cost += 16;
                 if marks.take(&record.mark) {
                     (cost, bytes) = (cost + LARGE_COST, bytes + record.block().size);
-                    heap.readmit_large(&mut cache.local, record);
+                    heap.readmit_large(record);
                 }
             } else {
                 (self.book, self.record) = (0, 0);

@@ -1,4 +1,4 @@
-//! The slot word, the lock and its loans during `fork`, as they are in `src/`, under every
+//! A slot's state, the lock and its loans during `fork`, as they are in `src/`, under every
 //! interleaving that loom can find.
 
 #![allow(unsafe_code)]
@@ -11,8 +11,8 @@ mod lock;
 #[path = "support/stand_ins.rs"]
 mod stand_ins;
 #[allow(dead_code)]
-#[path = "../src/heap/slot/word.rs"]
-mod word;
+#[path = "../src/heap/slot/state.rs"]
+mod state;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,80 +22,99 @@ use loom::thread;
 
 use self::lock::Lock;
 use self::stand_ins::{atomic, futex, pages, tls};
-use self::word::{Family, State, Word, WordCell};
+use self::state::{Family, History, State, StateCell};
 
 mod sys {
     pub(crate) use crate::atomic;
 }
 
-const LIVE: State = State::Live(Family::Malloc);
+const LIVE: State = State::live(Family::Malloc, 8);
 
 /// One slot, whose bytes are a number: a live block's canary is its size, and a free slot is zero.
 struct Slot {
-    word: WordCell,
+    state: StateCell,
     bytes: AtomicU32,
-    inspection: Lock<()>,
+    bin: Lock<()>,
 }
 
 impl Slot {
-    fn new(state: State, bytes: u32) -> Arc<Self> {
-        let (word, inspection) = (WordCell::default(), Lock::new(()));
-        word.publish(Word::new(state, 0, 8));
-        drop(inspection.lock());
-        Arc::new(Self {
-            word,
-            bytes: bytes.into(),
-            inspection,
-        })
+    fn new(first: State, bytes: u32) -> Arc<Self> {
+        let (state, bin, bytes) = (StateCell::default(), Lock::new(()), bytes.into());
+        state.publish(first);
+        drop(bin.lock());
+        Arc::new(Self { state, bytes, bin })
     }
 
-    /// Makes the slot `Busy` if it is `wanted`, as a free does, and the drawing of a big slot.
-    fn hold(&self, wanted: fn(Word) -> bool) -> Option<Word> {
+    /// Makes the slot busy if it is `wanted`, as every call does.
+    fn acquire(&self, wanted: fn(State) -> bool) -> Option<State> {
         loop {
-            let word = Some(self.word.load()).filter(|&word| wanted(word))?;
-            if word.is_pinned() {
-                drop(self.inspection.lock());
-            } else if self.word.claim(word) {
-                return Some(word);
+            let state = Some(self.state.load()).filter(|&state| wanted(state))?;
+            if state.is_pinned() {
+                drop(self.bin.lock());
+            } else if self.state.acquire(state) {
+                return Some(state);
             }
             thread::yield_now();
         }
     }
 
     fn free(&self) -> bool {
-        self.hold(Word::is_in_use).is_some_and(|word| {
+        self.acquire(State::is_in_use).is_some_and(|state| {
             self.bytes.store(0, Relaxed);
-            self.word.publish(word.with(State::Free));
+            self.state.publish(state.pooled(History::Freed));
             true
         })
     }
 
     fn arm(&self, size: u32) {
         self.bytes.store(size, Relaxed);
-        self.word.publish(Word::new(LIVE, 0, size as usize));
+        (self.state).publish(State::live(Family::Malloc, size as usize));
     }
 
     fn allocate(&self, size: u32) {
-        self.word.seize();
+        self.acquire(|state| state.history().is_some()).unwrap();
         self.arm(size);
     }
 
     fn resize(&self, size: u32) -> bool {
-        self.hold(Word::is_in_use).map(|_| self.arm(size)).is_some()
+        (self.acquire(State::is_in_use).map(|_| self.arm(size))).is_some()
     }
 
-    fn looks_damaged(&self, word: Word) -> bool {
-        let expected = if word.is_vacant() { 0 } else { word.size() };
-        self.bytes.load(Relaxed) as usize != expected
+    fn looks_damaged(&self, state: State) -> bool {
+        self.bytes.load(Relaxed) as usize != usize::from(state.is_in_use()) * state.size_bits()
+    }
+
+    /// Runs `work` while the slot is pinned, if it is `wanted`, and publishes what that returns.
+    fn pinned(&self, wanted: fn(State) -> bool, work: impl FnOnce(State) -> State) {
+        let (_bin, state) = (self.bin.lock(), self.state.load());
+        if wanted(state) && self.state.pin(state) {
+            self.state.publish(work(state));
+        }
     }
 
     /// Whether an inspection reports damage.
     fn inspect(&self) -> bool {
-        let _inspector = self.inspection.lock();
-        let word = self.word.load();
-        let find = || self.looks_damaged(word).then_some(());
-        matches!(word.state(), State::Free | State::Live(_))
-            && self.word.examine(word, find).is_some()
+        let mut is_reported = false;
+        self.pinned(
+            |state| !state.is_busy() && !state.is_damaged(),
+            |state| {
+                is_reported = self.looks_damaged(state);
+                match (is_reported, state.is_in_use()) {
+                    (false, _) => state,
+                    (true, true) => state.damaged(),
+                    (true, false) => state.busy(),
+                }
+            },
+        );
+        is_reported
+    }
+
+    /// What a trim does to a slot that is in another thread's list.
+    fn discard(&self) {
+        self.pinned(State::is_pooled, |state| {
+            self.bytes.store(0, Relaxed);
+            state.released()
+        });
     }
 }
 
@@ -116,14 +135,14 @@ fn race<A: 'static, B: 'static>(
 }
 
 const IN_USE: (State, u32) = (LIVE, 8);
-const VACANT: (State, u32) = (State::Free, 0);
+const VACANT: (State, u32) = (LIVE.pooled(History::Freed), 0);
 
 fn nothing_is_reported(reported: bool, _: (), slot: &Slot) {
     assert!(!reported, "false report");
-    assert!(!slot.word.load().is_pinned() && !slot.inspect());
+    assert!(!slot.state.load().is_pinned() && !slot.inspect());
 }
 
-/// Ends with the word as it began.
+/// Ends with the state as it began.
 fn free_and_reuse(slot: &Slot) {
     assert!(slot.free());
     slot.allocate(8);
@@ -144,7 +163,7 @@ fn a_resize_never_revives_a_block_that_is_being_freed() {
         |slot| slot.resize(9),
         |freed, resized, slot| {
             assert!(freed || resized);
-            assert_eq!(slot.word.load().is_in_use(), !freed);
+            assert_eq!(slot.state.load().is_in_use(), !freed);
             assert!(!slot.inspect());
         },
     );
@@ -173,17 +192,17 @@ fn an_inspection_ignores_a_resize_there_and_back() {
 /// The control: loom does find the interleaving that the pin is there for.
 #[test]
 #[should_panic = "false report"]
-fn an_unchanged_word_alone_would_prove_nothing() {
+fn an_unchanged_state_alone_would_prove_nothing() {
     let without_a_pin = |slot: &Slot| {
-        let word = slot.word.load();
-        word.is(LIVE) && slot.looks_damaged(word) && slot.word.load() == word
+        let state = slot.state.load();
+        state == LIVE && slot.looks_damaged(state) && slot.state.load() == state
     };
     race(IN_USE, without_a_pin, free_and_reuse, nothing_is_reported);
 }
 
 #[test]
 fn real_damage_is_reported_exactly_once() {
-    for damaged in [(LIVE, 1), (State::Free, 1)] {
+    for damaged in [(LIVE, 1), (VACANT.0, 1)] {
         race(damaged, Slot::inspect, Slot::inspect, |first, second, _| {
             assert_ne!(first, second)
         });
@@ -191,20 +210,27 @@ fn real_damage_is_reported_exactly_once() {
 }
 
 #[test]
-fn a_claimed_slot_is_never_read_by_the_inspector() {
-    const PROTECTED: u32 = u32::MAX;
+fn a_slot_that_is_handed_out_is_never_read_as_vacant() {
+    const PROTECTED: u32 = 15;
     let read = |slot: &Slot| {
-        let _inspector = slot.inspection.lock();
-        let word = Some(slot.word.load()).filter(|word| word.is_vacant())?;
-        slot.word.examine(word, || {
+        slot.pinned(State::is_pooled, |state| {
             assert_ne!(slot.bytes.load(Relaxed), PROTECTED);
-            None::<()>
-        })
+            state
+        });
     };
-    let protect = |slot: &Slot| slot.hold(Word::is_vacant).map(|_| slot.arm(PROTECTED));
-    race(VACANT, read, protect, |_, protected, _| {
-        assert!(protected.is_some())
-    });
+    race(VACANT, read, |slot| slot.allocate(PROTECTED), |_, _, _| ());
+}
+
+#[test]
+fn a_trim_never_discards_a_block() {
+    race(
+        VACANT,
+        Slot::discard,
+        |slot| slot.allocate(8),
+        |_, _, slot| {
+            assert_eq!((slot.state.load(), slot.bytes.load(Relaxed)), IN_USE);
+        },
+    );
 }
 
 /// Loom fails a run in which the cell is reached by two at once, or a thread sleeps for ever.

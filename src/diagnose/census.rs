@@ -1,11 +1,11 @@
-//! Counting the heap exactly, by reading its words and asking the kernel about its pages.
+//! Counting the heap exactly, by reading its records and asking the kernel about its pages.
 
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::{ClassStats, Stats};
 use crate::heap::class::{CLASS_COUNT, SizeClass};
-use crate::heap::slot::{Bag, Slot, State};
-use crate::heap::{BOOKS, Block, Heap, Phase};
+use crate::heap::slot::{Bag, History, Slot};
+use crate::heap::{Block, Heap, Phase, Shape};
 use crate::sys::memory::Residency;
 
 const _: () = assert!(CLASS_COUNT <= Stats::MOST_CLASSES);
@@ -46,14 +46,14 @@ pub(crate) fn count_blocks(heap: &Heap) -> Stats {
 }
 
 fn all_bags(heap: &Heap) -> impl Iterator<Item = &'static Bag> {
-    (0..BOOKS).flat_map(|book| heap.bags_of(book).iter().copied())
+    heap.all_bags().iter().copied()
 }
 
 pub(super) fn count_blocks_of(bag: &'static Bag, class: &mut ClassStats) {
-    let words = bag.slots().map(|slot| slot.word().load());
-    for word in words.filter(|word| word.is_in_use()) {
+    let slots = bag.slots().map(|slot| (slot, slot.state().load()));
+    for (slot, state) in slots.filter(|(_, state)| state.is_in_use()) {
         class.live_blocks += 1;
-        class.live_bytes += word.size();
+        class.live_bytes += slot.block(state).size;
     }
 }
 
@@ -93,10 +93,7 @@ pub(super) fn count_pages_of(
     bag: &'static Bag,
     class: &mut ClassStats,
 ) {
-    let was_released = |slot: Slot| {
-        let word = slot.word().load();
-        word.state() == State::Fresh && word.has_block()
-    };
+    let was_released = |slot: Slot| slot.state().load().history() == Some(History::Released);
     let mut count = |page, is_resident| {
         if bag.has_guard_in(page, heap.page) {
             // The kernel may call a guard marker resident.
@@ -116,8 +113,8 @@ pub(super) fn count_pages_of(
 }
 
 fn empty_class(heap: &Heap, class: SizeClass) -> ClassStats {
-    let slots = heap.shape(class, false).candidates;
-    let offsets = if heap.rules().fixed_offsets {
+    let slots = Shape::new(heap, class, false).candidates;
+    let offsets = if heap.seams.rules.fixed_offsets {
         1
     } else {
         heap.classes.offsets(class)

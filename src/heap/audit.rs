@@ -1,27 +1,19 @@
-//! For the model: comparing the ledger with the words.
+//! For the model: finding slots that were lost.
 
-use super::slot::State;
 use super::{Cache, Heap};
 
 impl Heap {
-    /// Takes back all that is idle, and returns the bytes of the slots that are on loan even so,
-    /// and vacant. Every cache but `cache` is idle. A keeper's books are not looked at.
-    pub fn audit(&self, cache: &mut Cache) -> usize {
+    /// Takes back all that is idle, and returns the bytes of the slots that are pooled even so, and of
+    /// those that are busy. Every cache but `cache` is idle.
+    pub fn audit(&self, cache: &mut Cache) -> (usize, usize) {
         self.reclaim(cache);
-        let mut vacant_bytes = 0;
-        for bag in self.bags() {
-            let ledger = self.ledger(bag.key.class);
-            for slot in bag.slots() {
-                let (word, start) = (slot.word().load(), slot.span().start);
-                let is_settled = word.state() != State::Busy && !word.is_pinned();
-                assert!(is_settled, "slot {start:#x} was left as {word:x?}");
-                match ledger.is_lent(slot) {
-                    Some(false) => assert!(!word.is_in_use(), "slot {start:#x} is not on loan"),
-                    Some(true) if word.is_vacant() => vacant_bytes += slot.span().len,
-                    _ => {}
-                }
-            }
+        let (mut pooled, mut busy) = (0, 0);
+        for slot in self.bags().flat_map(|bag| bag.slots()) {
+            let (state, span) = (slot.state().load(), slot.span());
+            assert!(!state.is_pinned(), "{span:x?} was left as {state:x?}");
+            pooled += usize::from(state.is_pooled()) * span.len;
+            busy += usize::from(state.is_busy()) * span.len;
         }
-        vacant_bytes
+        (pooled, busy)
     }
 }

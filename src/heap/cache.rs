@@ -3,16 +3,19 @@
 #![allow(unsafe_code)]
 
 use core::mem;
+use core::sync::atomic::Ordering::Relaxed;
 
+use super::chores::Chores;
 use super::class::{CLASS_COUNT, SizeClass};
 use super::crypto::Random;
-use super::ledger::{Loan, SlotSet};
 use super::slot::{PoolKey, Ready, Vacant};
 use super::space::{Arena, Directory, Stack};
 use super::{Fault, Heap};
 
-/// The most slots that pass to or from the ledger at once.
-pub(super) const MOST_IN_BULK: usize = 64;
+/// A list holds about this much, so a big slot travels alone.
+const BATCH_BYTES: usize = 8 << 10;
+/// A thread adds its count of bytes to the heap's when it has come this far.
+const UNTOLD_BYTES: usize = 16 << 10;
 
 #[repr(C)]
 pub(crate) struct Cache {
@@ -20,6 +23,8 @@ pub(crate) struct Cache {
     pub(super) ready: [Stack<Ready>; CLASS_COUNT],
     /// Slots that have just been freed, of any partition. Big and empty ones never wait here.
     pub(super) freed: [Stack<Vacant>; CLASS_COUNT],
+    /// Whether freeing a block of the class is to prefetch the blocks around it.
+    pub(super) fetches_around: [bool; CLASS_COUNT],
     /// The ready lists of the other partitions.
     pub(super) partitioned: Directory<Stack<Ready>>,
     /// Slots on their way to or from a pool. Empty between calls.
@@ -33,35 +38,13 @@ pub(crate) struct Local {
     /// Whether there is a fault, or the heap's totals have changed, since this was last cleared.
     pub has_news: bool,
     /// The longest list to keep. Zero for a cache that keeps nothing between calls.
-    pub(super) longest: usize,
+    longest: usize,
     pub(super) shard: usize,
     /// Above zero if it found its shard locked in one of its last few exchanges.
     pub(super) contention: u8,
     /// Bytes of slots that left their pools, and are not yet in the heap's total.
     pub(super) bytes_out: isize,
     pub(super) chores: Chores,
-    /// These would not fit a small stack.
-    pub(super) slots: SlotSet,
-    pub(super) loans: [Loan; MOST_IN_BULK],
-    pub(super) indices: [u16; MOST_IN_BULK],
-}
-
-#[derive(Default)]
-pub(super) struct Chores {
-    /// How many slots remain before the next whose neighbours are inspected.
-    pub neighbours: usize,
-    /// Calls since chores were last done, since the last patrol, and since the last tick.
-    pub calls: usize,
-    pub patrol: usize,
-    pub clock: usize,
-    /// A bit for each book that was seen to have more idle pages than are worth keeping.
-    pub surplus_books: u32,
-    /// The class whose freed slots the patrol visits next.
-    pub class: usize,
-    /// The class of the last slot that was handed in alone. It is verified whole, however long.
-    pub last_alone: SizeClass,
-    /// Whether the patrol has yet to visit that slot.
-    pub alone_is_new: bool,
 }
 
 /// What a call has found, oldest first. The first needs no memory.
@@ -78,10 +61,35 @@ impl Faults {
     }
 
     pub fn for_each(mut self, each: impl FnMut(Fault)) {
-        self.first
-            .into_iter()
-            .chain(self.later.drain())
-            .for_each(each);
+        let later = self.later.drain();
+        self.first.into_iter().chain(later).for_each(each);
+    }
+}
+
+impl Local {
+    /// The most slots of `class` that a list of this thread may hold. It may be zero.
+    #[inline]
+    pub(super) fn longest_list(&self, class: SizeClass) -> usize {
+        (class.slots_in(BATCH_BYTES).max(1)).min(self.longest)
+    }
+
+    /// How long a list becomes that has run out again. It starts at one, and doubles.
+    #[inline]
+    pub(super) fn next_capacity(&self, class: SizeClass, now: usize) -> usize {
+        (2 * now).max(1).min(self.longest_list(class))
+    }
+
+    #[inline(always)]
+    pub(super) fn count_out(&mut self, heap: &Heap, bytes: isize) {
+        self.bytes_out += bytes;
+        if self.bytes_out.unsigned_abs() >= UNTOLD_BYTES || self.longest == 0 {
+            self.tell_count(heap);
+        }
+    }
+
+    pub(super) fn tell_count(&mut self, heap: &Heap) {
+        (heap.shared.bytes_out).fetch_add(mem::take(&mut self.bytes_out), Relaxed);
+        self.has_news = true;
     }
 }
 
@@ -106,31 +114,28 @@ impl Cache {
         Some(cache)
     }
 
-    /// The ready list of `key`, if it has been made.
+    /// The ready list of a pool, if it has been made.
     #[inline(always)]
-    pub(super) fn ready_list(&mut self, key: PoolKey) -> Option<&mut Stack<Ready>> {
-        match key.partition {
-            0 => Some(&mut self.ready[key.class.index()]),
-            _ => self.partitioned.get_mut(key.packed()),
+    pub(super) fn ready_list(
+        &mut self,
+        class: SizeClass,
+        partition: u32,
+    ) -> Option<&mut Stack<Ready>> {
+        match partition {
+            0 => Some(&mut self.ready[class.index()]),
+            _ => self
+                .partitioned
+                .get_mut(PoolKey { class, partition }.packed()),
         }
     }
 
     /// The bytes of the slots in its lists.
-    pub(super) fn bytes_held(&mut self) -> usize {
-        let bytes = |list: &Stack<Ready>| {
-            let first = list.first().map(|ready| ready.vacant().bag().key.class);
-            first.map_or(0, |class| list.len() * class.slot_size())
-        };
-        let listed = |class: SizeClass| {
-            (self.ready[class.index()].len() + self.freed[class.index()].len()) * class.slot_size()
-        };
-        let ordinary: usize = SizeClass::all().map(listed).sum();
-        ordinary
-            + self
-                .partitioned
-                .iter_mut()
-                .map(|list| bytes(list))
-                .sum::<usize>()
+    pub(super) fn bytes_held(&mut self, heap: &Heap) -> usize {
+        let size = |first: Option<&Vacant>| first.map_or(0, |it| it.slot(heap.map).span().len);
+        let ready = self.ready.iter_mut().chain(self.partitioned.iter_mut());
+        let ready = ready.map(|list| list.len() * size(list.first().map(Ready::vacant)));
+        let freed = self.freed.iter().map(|it| it.len() * size(it.first()));
+        ready.chain(freed).sum()
     }
 }
 
@@ -143,12 +148,8 @@ pub(super) struct Caches {
 
 impl Caches {
     pub fn new(seeder: Random) -> Self {
-        let idle = Stack::default();
-        Self {
-            idle,
-            made: 0,
-            seeder,
-        }
+        let (idle, made) = (Stack::default(), 0);
+        Self { idle, made, seeder }
     }
 }
 
@@ -164,7 +165,8 @@ impl Heap {
         let Some(cache) = idle else {
             let cache = Cache::new(self.arena, seed, self.seams.rules.longest_batch)?;
             // Threads that share a shard share pages, even if they never meet at its lock.
-            cache.local.shard = number % (self.shards.all.len() - 1);
+            cache.local.shard = number % self.shards.all.len();
+            cache.local.chores.walk.bag = cache.local.random.below_wide(self.shared.bags.len());
             return Some(cache);
         };
         cache.local.random.reseed(seed);
@@ -173,8 +175,8 @@ impl Heap {
 
     /// Takes back the cache of a thread that is ending, and returns what was found in its lists.
     pub fn retire_cache(&self, cache: &'static mut Cache) -> Faults {
-        self.empty_lists(cache);
-        self.do_chores(cache);
+        cache.empty_lists(self);
+        cache.do_chores(self);
         let faults = mem::take(&mut cache.local.faults);
         if let Some(room) = self.shared.caches.lock().idle.make_room(self.arena) {
             room.put(cache);

@@ -4,10 +4,10 @@
 
 use core::ptr::NonNull;
 
+use super::bins::Supply;
 use super::cache::{Cache, Local};
-use super::pool::Supply;
-use super::slot::{PoolKey, Slot, Word, WordCell};
-use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request};
+use super::slot::Slot;
+use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request, slots};
 use crate::sys::{apart, pages};
 
 /// No address space is this large, and sums of smaller sizes cannot overflow.
@@ -37,8 +37,9 @@ impl Heap {
         purpose: Purpose,
         supply: Supply,
     ) -> Option<NonNull<u8>> {
-        match self.class_of(request).filter(|_| !purpose.needs_extent()) {
-            Some(class) => self.allocate_in_slot(cache, class, request, supply),
+        match slots::class_of(self, request).filter(|_| !purpose.needs_extent()) {
+            // SAFETY: the class is that of the request.
+            Some(class) => unsafe { slots::allocate(self, cache, (class, request), supply) },
             None => (self.shared.large).allocate(self, &mut cache.local, request, purpose),
         }
     }
@@ -60,7 +61,7 @@ impl Heap {
             };
             self.attempt(cache, request, purpose, supply)
         };
-        let has_slot = self.class_of(request).is_some();
+        let has_slot = slots::class_of(self, request).is_some();
         if (self.give_up_idle_space(&mut cache.local) || purpose.needs_extent())
             && let Some(block) = retry(cache, Supply::Full)
         {
@@ -72,25 +73,21 @@ impl Heap {
         if !pages::would_grant(request.size.saturating_sub(self.mapped_bytes())) {
             return None;
         }
-        let with_more_space = self.reclaim(cache).then(|| {
-            // First, or the bags would take all the space and leave none for their records.
-            self.arena.top_up();
-            retry(cache, Supply::Full)
-        });
+        let with_more_space = self.reclaim(cache).then(|| retry(cache, Supply::Full));
         (with_more_space.flatten()).or_else(|| has_slot.then(|| retry(cache, Supply::Whatever))?)
     }
 
     /// Twice the number of calls that the exchange which `request` is about to cause will serve, on
     /// average. Zero if it causes none.
     pub fn calls_ahead_doubled(&self, cache: &mut Cache, request: Request) -> usize {
-        let (Some(class), partition) = (self.class_of(request), request.partition) else {
+        let (Some(class), partition) = (slots::class_of(self, request), request.partition) else {
             return 2;
         };
-        match cache.ready_list(PoolKey { class, partition }) {
+        match cache.ready_list(class, partition) {
             Some(list) if !list.is_empty() => 0,
             list => {
                 let capacity = list.map_or(0, |list| list.capacity());
-                Self::next_capacity(&cache.local, class, capacity).max(1) + 1
+                cache.local.next_capacity(class, capacity).max(1) + 1
             }
         }
     }
@@ -104,8 +101,9 @@ impl Heap {
             match self.owner(address) {
                 Owner::Nobody => self.refuse(&mut cache.local, None, address),
                 Owner::Slot(slot) => {
-                    if let Some(live) = self.take_slot(&mut cache.local, slot, address, claim) {
-                        self.free_slot(cache, live);
+                    if let Some(live) = slots::take(self, &mut cache.local, slot, (address, claim))
+                    {
+                        slots::free(self, cache, live);
                     }
                 }
                 Owner::Large(record) => {
@@ -161,7 +159,7 @@ impl Heap {
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
         // SAFETY: the caller's promise.
-        let taken = &mut unsafe { self.take_slot(&mut cache.local, slot, address, claim) };
+        let taken = &mut unsafe { slots::take(self, &mut cache.local, slot, (address, claim)) };
         let live = taken.as_ref()?;
         if live.fits(request.size) {
             return apart(|| taken.take()?.resize(request.size, &self.seams).ok());
@@ -176,39 +174,9 @@ impl Heap {
             };
             // SAFETY: the new block is another, of that size.
             unsafe { live.copy_to(moved, request.size) };
-            self.free_slot(cache, live);
+            slots::free(self, cache, live);
             Some(moved)
         })
-    }
-
-    /// Makes `cell` `Busy` and returns what it was, if it stands for a block in use at `address`
-    /// that is as claimed. Otherwise records why not.
-    #[inline(always)]
-    pub(super) fn claim(
-        &self,
-        local: &mut Local,
-        cell: &WordCell,
-        block_of: impl Fn(Word) -> Block,
-        address: usize,
-        claim: Claim,
-    ) -> Option<Word> {
-        loop {
-            let word = cell.load();
-            let block = block_of(word);
-            if !word.is_in_use() || block.start != address {
-                self.refuse(local, word.has_block().then_some(block), address);
-                return None;
-            }
-            if let Some(fault) = claim.objection(block, word.state(), self.options.strict_delete) {
-                self.record(local, fault);
-                return None;
-            }
-            if word.is_pinned() {
-                self.wait_for_inspector();
-            } else if cell.claim(word) {
-                return Some(word);
-            }
-        }
     }
 
     /// Records the fault in freeing `address`, which is not the start of a block in use.

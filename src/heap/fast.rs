@@ -3,137 +3,138 @@
 //! It takes no lock and makes no call. Whatever it declines, it leaves unchanged for `calls`.
 //!
 //! # Safety
-//! Each `try_` function needs the heap's `checks` for small slots.
+//! Any `reach` but `Any` needs a heap that `has_usual_checks`.
 
 #![allow(unsafe_code)]
 
 use core::ptr::NonNull;
 
 use super::class::{ALIGN, SizeClass};
-use super::slot::{Bag, Checks, Live, PoolKey, Ready, Slot, Witness};
-use super::space::Entry;
+use super::slot::{Checks, Live, Ready, Slot, Witness};
 use super::{Cache, Claim, Heap, Request};
+use crate::sys::pages::round_down;
+use crate::sys::prefetch;
 
-impl Heap {
-    /// Whether the checks of small slots are those that the entry points are compiled for.
-    pub fn has_usual_checks(&self) -> bool {
-        self.is_usual
-    }
+/// Blocks that were made together lie this near one another, and tend to be freed together.
+const NEIGHBOURHOOD: usize = 1024;
 
-    /// # Safety
-    /// The heap `has_usual_checks`.
+/// What one copy of the fast path is compiled for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Tiny slots, with the usual checks. This copy is short enough for an entry point to hold.
+    Tiny,
+    /// The other small slots, with the usual checks.
+    Offset,
+    /// Any small slot, under any settings.
+    Any,
+}
+
+impl Reach {
     #[inline(always)]
-    pub unsafe fn usual_checks(&self) -> Checks<'_> {
-        // SAFETY: the usual checks include the fastest MAC.
-        unsafe { Checks::usual(&self.key, &self.options) }
-    }
-
-    #[inline(always)]
-    pub fn with_small_checks<T>(&self, work: impl FnOnce(Checks) -> T) -> T {
-        self.with_checks(SizeClass::SMALLEST, work)
-    }
-
-    /// Runs a copy of `work` in which the checks of `class` are constants, if they are the usual.
-    #[inline(always)]
-    pub(super) fn with_checks<T>(&self, class: SizeClass, work: impl FnOnce(Checks) -> T) -> T {
-        // SAFETY: both kinds of constant checks need the fastest MAC.
+    unsafe fn run<T>(
+        self,
+        heap: &Heap,
+        class: SizeClass,
+        work: impl FnOnce(Checks) -> Option<T>,
+    ) -> Option<T> {
+        // SAFETY: the caller's promise.
         unsafe {
-            match class.is_small() {
-                true if self.is_usual => work(Checks::usual(&self.key, &self.options)),
-                true if self.is_usual_with_poison => {
-                    work(Checks::usual(&self.key, &self.options).with_poison())
-                }
-                _ => work(self.checks(class)),
+            match self {
+                Self::Tiny => work(heap.usual_checks(class.known(true)?)),
+                Self::Offset => work(heap.usual_checks(class.known(false)?)),
+                Self::Any => heap.with_checks(class, work),
             }
-        }
-    }
-
-    #[inline(always)]
-    pub unsafe fn try_allocate(
-        &self,
-        cache: &mut Cache,
-        checks: Checks,
-        request: Request,
-        witness: &impl Witness,
-    ) -> Option<NonNull<u8>> {
-        let class = self
-            .classes
-            .small(request.size)
-            .filter(|_| request.align() == ALIGN)?;
-        let partition = request.partition;
-        let key = PoolKey { class, partition };
-        // SAFETY: the list is that of `key`, and any block of the class fits at any offset.
-        unsafe { Ready::hand_out(cache.ready_list(key)?, key, checks, request, witness) }
-    }
-
-    /// Declines null. If `address` is a live block and this succeeds, the caller gives it up.
-    #[inline(always)]
-    pub unsafe fn try_free(
-        &self,
-        cache: &mut Cache,
-        checks: Checks,
-        address: usize,
-        claim: Claim,
-        witness: &impl Witness,
-    ) -> Option<()> {
-        claim.prefetch(address);
-        let entry = self.map.get(address);
-        // Only small classes ever have room here, and only a mapped bag's entry names one.
-        let room = cache.freed[SizeClass::numbered(entry.0).index()].room()?;
-        // SAFETY: as just said, and the caller's promise.
-        let live = unsafe { take_if_sound(checks, entry, address, claim, witness) }?;
-        room.put(live.take_back(witness));
-        Some(())
-    }
-
-    /// As `try_free`, and declines a size of zero. The alignment is the ordinary one.
-    #[inline(always)]
-    pub unsafe fn try_resize(
-        &self,
-        cache: &mut Cache,
-        checks: Checks,
-        (address, claim): (usize, Claim),
-        size: usize,
-        witness: &impl Witness,
-    ) -> Option<NonNull<u8>> {
-        claim.prefetch(address);
-        let entry = self.map.get(address);
-        let class = SizeClass::numbered(entry.0).index();
-        cache.freed[class].room()?;
-        // SAFETY: as in `try_free`. The new block is another, of that size.
-        unsafe {
-            let live = match take_if_sound(checks, entry, address, claim, witness)?
-                .resize(size, witness)
-            {
-                Ok(block) => return Some(block),
-                Err(live) => live,
-            };
-            let request = Request::new(size).within(live.slot().bag().key.partition);
-            let Some(moved) = self.try_allocate(cache, checks, request, witness) else {
-                live.restore();
-                return None;
-            };
-            live.copy_to(moved, size);
-            cache.freed[class].room()?.put(live.take_back(witness));
-            Some(moved)
         }
     }
 }
 
-/// `entry` is that of `address`, and of a bag of small slots.
 #[inline(always)]
-unsafe fn take_if_sound<'a>(
-    checks: Checks<'a>,
-    entry: Entry,
-    address: usize,
-    claim: Claim,
+pub(crate) unsafe fn allocate(
+    (heap, cache): (&Heap, &mut Cache),
+    reach: Reach,
+    request: Request,
     witness: &impl Witness,
-) -> Option<Live<'a>> {
-    // SAFETY: the caller's promise.
+) -> Option<NonNull<u8>> {
+    let class = match reach {
+        _ if request.align() != ALIGN => return None,
+        Reach::Tiny => SizeClass::tiny(request.size)?,
+        _ => heap.classes.small(request.size)?,
+    };
+    let list = cache.ready_list(class, request.partition)?;
+    // SAFETY: the list is that of the request, and any block of the class fits at any offset.
     unsafe {
-        let bag = &*(entry.record() as *const Bag);
-        let slot = Slot::at(bag, SizeClass::numbered(entry.0), address);
-        witness.foresee(slot);
-        Live::take_if_sound(checks, slot, address, claim)
+        reach.run(
+            heap,
+            class,
+            #[inline(always)]
+            |checks| Ready::hand_out(list, checks, request, witness),
+        )
+    }
+}
+
+/// Declines null. If `address` is a live block and this succeeds, the caller gives it up.
+#[inline(always)]
+pub(crate) unsafe fn free(
+    (heap, cache): (&Heap, &mut Cache),
+    reach: Reach,
+    (address, claim): (usize, Claim),
+    witness: &impl Witness,
+) -> Option<()> {
+    let entry = heap.map.find(address)?;
+    // SAFETY: only small classes ever have room in a list, and only a mapped bag's entry names one.
+    unsafe {
+        reach.run(
+            heap,
+            entry.class(),
+            #[inline(always)]
+            |checks| {
+                let class = checks.class;
+                let room = cache.freed[class.index()].room()?;
+                if class.is_tiny() && cache.fetches_around[class.index()] {
+                    let first = round_down(address, NEIGHBOURHOOD);
+                    (0..NEIGHBOURHOOD / 64).for_each(|line| prefetch(first + line * 64));
+                }
+                // The swap of the state would hold these loads up.
+                prefetch(address);
+                let slot = Slot::at(entry, class, address);
+                prefetch(slot.span().end() - 1);
+                witness.foresee(slot);
+                room.put(Live::take_if_sound(checks, slot, address, claim)?.take_back(witness));
+                Some(())
+            },
+        )
+    }
+}
+
+/// As `free`, for any small block under the usual checks. Declines a size of zero. The alignment is
+/// the ordinary one.
+#[inline(always)]
+pub(crate) unsafe fn resize(
+    (heap, cache): (&Heap, &mut Cache),
+    (address, claim): (usize, Claim),
+    size: usize,
+) -> Option<NonNull<u8>> {
+    let entry = heap.map.find(address)?;
+    let class = entry.class();
+    cache.freed[class.index()].room()?;
+    // SAFETY: as in `free`. The new block is another, of that size.
+    unsafe {
+        let (slot, checks) = (Slot::at(entry, class, address), heap.usual_checks(class));
+        let live = match Live::take_if_sound(checks, slot, address, claim)?.resize(size, &()) {
+            Ok(block) => return Some(block),
+            Err(live) => live,
+        };
+        let request = Request::new(size).within(slot.bag().key.partition);
+        let moved = match allocate((heap, cache), Reach::Tiny, request, &()) {
+            None => allocate((heap, cache), Reach::Offset, request, &()),
+            tiny => tiny,
+        };
+        let Some(moved) = moved else {
+            live.restore();
+            return None;
+        };
+        live.copy_to(moved, size);
+        cache.freed[class.index()].room()?.put(live.take_back(&()));
+        Some(moved)
     }
 }

@@ -12,9 +12,8 @@ impl Heap {
     /// A thread that holds one takes only those after it.
     pub fn locks(&self) -> impl Iterator<Item = &RawLock> {
         let shards = self.shards.all.iter().map(|shard| shard.raw());
-        let books = self.volumes.iter().map(|volume| volume.accounts.raw());
-        shards.chain(books).chain([
-            self.shared.inspection.raw(),
+        let stripes = self.stripes.iter().map(|stripe| stripe.raw());
+        shards.chain(stripes).chain([
             self.shared.large.idle.raw(),
             self.shared.regions.raw(),
             self.shared.caches.raw(),
@@ -40,7 +39,7 @@ impl Heap {
     /// Gives a child's cache a new generator, and forgets the slots that its parent has drawn too.
     pub fn redraw(&self, cache: &mut Cache) {
         cache.local.random.reseed(self.draw_seed());
-        self.return_ready_slots(cache);
+        cache.return_ready_slots(self);
         for shard in self.shards.all {
             shard
                 .lock()

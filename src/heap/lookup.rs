@@ -2,12 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use core::sync::atomic::Ordering::Relaxed;
-
-use super::class::SizeClass;
-use super::slot::{Bag, Slot, State, Word};
+use super::slot::{Bag, Slot};
 use super::space::Entry;
-use super::{Access, Block, Cache, Fault, FaultKind, Heap, Large, Phase};
+use super::{Access, Block, Fault, FaultKind, Heap, Large, Phase};
 use crate::sys::pages::{self, Span};
 
 #[derive(Clone, Copy)]
@@ -18,33 +15,61 @@ pub(crate) enum Owner {
     Large(&'static Large),
 }
 
-/// What the heap holds, as far as its threads have told. Small blocks count as their slots.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
-    /// The bytes of the slots that have blocks.
-    pub slot_bytes: usize,
-    /// Address space for slots.
-    pub mapped_bytes: usize,
-    /// Blocks that have pages of their own.
-    pub large_blocks: usize,
-    /// The sum of their sizes.
-    pub large_bytes: usize,
+/// What has become of the latest block of a slot or an extent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    /// There has been none.
+    Unused,
+    /// The allocator is at work on it.
+    Busy,
+    InUse,
+    Freed,
+}
+
+impl Status {
+    pub fn is_in_use(self) -> bool {
+        self == Self::InUse
+    }
+
+    pub fn has_block(self) -> bool {
+        self != Self::Unused
+    }
+}
+
+impl Owner {
+    #[inline(always)]
+    fn latest(self) -> Option<(Status, Block)> {
+        let (status, block) = match self {
+            Self::Nobody => return None,
+            Self::Slot(slot) => match slot.state().load() {
+                state if state.is_in_use() => (Status::InUse, slot.block(state)),
+                state if state.is_busy() => (Status::Busy, slot.block(state)),
+                state if state.has_block() => (Status::Freed, slot.block(state)),
+                state => (Status::Unused, slot.block(state)),
+            },
+            Self::Large(record) => match record.phase() {
+                Phase::Live(_) | Phase::Damaged => (Status::InUse, record.block()),
+                Phase::Busy => (Status::Busy, record.block()),
+                Phase::Freed | Phase::Retired => (Status::Freed, record.block()),
+                Phase::Unused | Phase::Ready => (Status::Unused, record.block()),
+            },
+        };
+        Some((status, block))
+    }
 }
 
 impl Heap {
     #[inline(always)]
     pub fn owner(&self, address: usize) -> Owner {
         let entry = self.map.get(address);
-        // SAFETY: a flag says what type an entry's record has, and records last as the heap does.
+        // SAFETY: a flag says what type an entry's record has, and a mapped bag's names its class.
         unsafe {
             if entry.has(Entry::BAG) {
-                let bag = &*(entry.record() as *const Bag);
-                Owner::Slot(Slot::at(bag, SizeClass::numbered(entry.0), address))
+                Owner::Slot(Slot::at(entry, entry.class(), address))
             } else if entry.has(Entry::LARGE) {
-                Owner::Large(&*(entry.record() as *const Large))
+                Owner::Large(entry.record())
             } else if entry.has(Entry::FORMER_BAG) {
-                let bag = &*(entry.record() as *const Bag);
-                Owner::Slot(Slot::at(bag, bag.key.class, address))
+                Owner::Slot(Slot::at(entry, entry.record::<Bag>().key.class, address))
             } else {
                 Owner::Nobody
             }
@@ -56,25 +81,21 @@ impl Heap {
         self.map.get(address).has(Entry::IN_REGION)
     }
 
-    /// The word and the latest block of the slot or extent at `address`.
+    /// The latest block of the slot or extent at `address`.
     #[inline(always)]
-    pub fn look_up(&self, address: usize) -> Option<(Word, Block)> {
-        match self.owner(address) {
-            Owner::Nobody => None,
-            Owner::Slot(slot) => Some(slot.word().load()).map(|word| (word, slot.block(word))),
-            Owner::Large(record) => Some((word_of(record), record.block())),
-        }
+    pub fn look_up(&self, address: usize) -> Option<(Status, Block)> {
+        self.owner(address).latest()
     }
 
     /// The bytes from `address` to the end of its block: zero if it is in no live block, and
     /// `None` if it is not in the heap, or if the allocator is at work on it.
     #[inline]
     pub fn bytes_left(&self, address: usize) -> Option<usize> {
-        let (word, block) = self.look_up(address)?;
-        if word.is_in_use() && (block.start..=block.end()).contains(&address) {
+        let (status, block) = self.look_up(address)?;
+        if status.is_in_use() && (block.start..=block.end()).contains(&address) {
             return Some(block.end() - address);
         }
-        (word.state() != State::Busy && !self.is_the_programs(address)).then_some(0)
+        (status != Status::Busy && !self.is_the_programs(address)).then_some(0)
     }
 
     /// The heap owns some addresses without mapping them, and a program may map those itself.
@@ -88,26 +109,21 @@ impl Heap {
     #[inline(always)]
     pub fn surely_fits(&self, address: usize, len: usize) -> bool {
         let entry = self.map.get(address);
-        let fits = |word: Word, size: usize, from_start: usize| {
-            word.is_in_use() && size.checked_sub(from_start).is_some_and(|left| len <= left)
+        let fits = |block: Block| {
+            let left = block.size.checked_sub(address.wrapping_sub(block.start));
+            left.is_some_and(|left| len <= left)
         };
         if entry.has(Entry::BAG) {
-            let class = SizeClass::numbered(entry.0);
-            // SAFETY: as in `owner`, and a bag's entry names its class.
-            let slot = unsafe { Slot::at(&*(entry.record() as *const Bag), class, address) };
-            let word = slot.word().load();
-            let from_start = class.locate(address).1.wrapping_sub(word.offset());
-            fits(word, word.size(), from_start)
-        } else if !entry.has(Entry::LARGE | Entry::FORMER_BAG) {
-            true
+            // SAFETY: as in `owner`.
+            let slot = unsafe { Slot::at(entry, entry.class(), address) };
+            let state = slot.state().load();
+            state.is_in_use() && fits(slot.block(state))
         } else if entry.has(Entry::LARGE) {
             // SAFETY: as in `owner`.
-            let record = unsafe { &*(entry.record() as *const Large) };
-            let (phase, block) = (record.phase(), record.block());
-            let left = block.size.checked_sub(address.wrapping_sub(block.start));
-            phase.is_in_use() && left.is_some_and(|left| len <= left)
+            let record: &Large = unsafe { entry.record() };
+            record.phase().is_in_use() && fits(record.block())
         } else {
-            false
+            !entry.has(Entry::FORMER_BAG)
         }
     }
 
@@ -115,17 +131,13 @@ impl Heap {
     /// stays within the block's own slot or pages.
     pub fn is_harmless(&self, span: Span, access: Access) -> bool {
         let room = match self.owner(span.start) {
-            Owner::Slot(slot) if slot.word().load().is_in_use() && slot.bag().has_bytes() => {
+            Owner::Slot(slot) if slot.state().load().is_in_use() && slot.bag().has_bytes() => {
                 slot.span()
             }
-            Owner::Large(record) if record.phase().is_in_use() => self.pages_around(record.block()),
+            Owner::Large(record) if record.phase().is_in_use() => record.block().pages(self.page),
             _ => return false,
         };
         access == Access::Read && room.contains(span.start) && span.len <= room.end() - span.start
-    }
-
-    fn pages_around(&self, block: Block) -> Span {
-        Span::between(block.start, block.end()).outer_pages(self.page)
     }
 
     /// The fault in touching `address`, which lies in no live block. `None` if it cannot be told.
@@ -134,12 +146,11 @@ impl Heap {
             Owner::Nobody => return None,
             _ if self.is_the_programs(address) => return None,
             Owner::Slot(slot) => nearest_block(slot.bag(), address),
-            Owner::Large(record) => Some((word_of(record), record.block())),
+            large => large.latest().filter(|(status, _)| status.has_block()),
         };
-        let nearest = nearest.filter(|&(word, _)| word != Word::FRESH);
         let kind = match nearest {
-            Some((word, _)) if word.state() == State::Busy => return None,
-            Some((word, _)) if !word.is_in_use() => FaultKind::UseAfterFree,
+            Some((Status::Busy, _)) => return None,
+            Some((Status::Freed, _)) => FaultKind::UseAfterFree,
             Some((_, block)) if address < block.start => FaultKind::Underflow,
             _ => FaultKind::Overflow,
         };
@@ -154,51 +165,14 @@ impl Heap {
             fault.kind == FaultKind::UseAfterFree || !fault.block.is_some_and(shares_page)
         })
     }
-
-    /// The bytes of all blocks, in constant time. Each thread's lists may add a little.
-    pub fn bytes_in_use(&self) -> usize {
-        self.shared.bytes_out.load(Relaxed).max(0) as usize + self.shared.large.totals().1
-    }
-
-    /// Exact for the thread of `cache`. Other threads' lists count as blocks.
-    pub fn totals(&self, cache: &mut Cache) -> Totals {
-        let out = self.shared.bytes_out.load(Relaxed) + cache.local.bytes_out;
-        let (large_blocks, large_bytes) = self.shared.large.totals();
-        Totals {
-            slot_bytes: (out.max(0) as usize).saturating_sub(cache.bytes_held()),
-            mapped_bytes: self.mapped_bytes(),
-            large_blocks,
-            large_bytes,
-        }
-    }
-
-    /// The bytes of all regions.
-    pub fn mapped_bytes(&self) -> usize {
-        self.regions().mapped()
-    }
-}
-
-/// A large block's phase, as a slot's word would have it.
-fn word_of(record: &Large) -> Word {
-    let state = match record.phase() {
-        Phase::Unused | Phase::Ready => State::Fresh,
-        Phase::Busy => State::Busy,
-        Phase::Live(family) => State::Live(family),
-        Phase::Damaged => State::Damaged,
-        Phase::Freed => State::Free,
-        Phase::Retired => State::Retired,
-    };
-    Word::new(state, 0, 0)
 }
 
 /// The freed block that held `address`, or else the nearest live one.
-fn nearest_block(bag: &'static Bag, address: usize) -> Option<(Word, Block)> {
-    let blocks = bag.slots().map(|slot| {
-        let word = slot.word().load();
-        (word, slot.block(word))
-    });
-    blocks
-        .filter(|&(word, block)| word.is_in_use() || block.span().contains(address))
+fn nearest_block(bag: &'static Bag, address: usize) -> Option<(Status, Block)> {
+    (bag.slots().filter_map(|slot| Owner::Slot(slot).latest()))
+        .filter(|&(status, block)| {
+            status.is_in_use() || (status.has_block() && block.span().contains(address))
+        })
         .min_by_key(|&(_, block)| match address < block.start {
             true => block.start - address,
             false => address.saturating_sub(block.end()),

@@ -5,30 +5,31 @@
 //!                        ^                              |                 `exchange`
 //! pool      draw at random from the candidates <- queue (FIFO)            `pool`, in a `shard`
 //!                        ^                              |
-//! ledger    bags, bitmaps, guards, pages                                  `books`, `bags`
+//! bags      one state for each slot, guards, pages                        `slot`, `bins`
 //! ```
 //!
 //! A call tries `fast`, and then `calls`, which serves any. Nothing here dies: a fault is left in
 //! the caller's cache, and the call carries on safely.
+//!
+//! A process has one heap. Tests have several, and never give one a cache, slot or record of another.
 
+mod allowance;
 #[cfg(any(test, fuzzing))]
 mod audit;
-mod bags;
+mod bins;
 mod block;
-mod books;
 mod cache;
 mod calls;
+mod chores;
 pub(crate) mod class;
 pub(crate) mod crypto;
 mod exchange;
-mod fast;
+pub(crate) mod fast;
 mod fork;
 mod inspect;
 mod large;
-pub(crate) mod ledger;
 mod lookup;
 mod pool;
-mod release;
 mod request;
 mod seams;
 mod shard;
@@ -39,22 +40,26 @@ pub(crate) mod space;
 mod spy;
 #[cfg(test)]
 mod tests;
+mod totals;
+mod upkeep;
 
-use core::sync::atomic::{AtomicBool, AtomicIsize};
+use core::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 
 use crossbeam_utils::CachePadded;
 
-pub(crate) use self::books::{BOOKS, Ledger};
+use self::bins::{STRIPES, Stripe};
 pub(crate) use self::cache::{Cache, Faults};
+pub(crate) use self::exchange::readmit;
 pub(crate) use self::large::{Large, Phase, Purpose};
 pub(crate) use self::lookup::Owner;
-pub use self::lookup::Totals;
+pub(crate) use self::pool::Shape;
 pub use self::request::{Claim, Request};
-pub(crate) use self::seams::{Gate, Keeper, Rules, Seams};
-use self::{books::Volume, cache::Caches, inspect::Patrol, large::LargeBlocks, shard::Shards};
-use self::{class::Classes, class::SizeClass, seams::Sealed, slot::Checks};
-use self::{crypto::MacKey, crypto::Random, space::AddressMap, space::Arena};
-use self::{space::Guards, space::Regions};
+pub(crate) use self::seams::{Auditor, Gate, Passage, Rules, Seams};
+use self::slot::{Bag, Checks};
+use self::space::{AddressMap, Arena, Guards, Regions, Table};
+pub use self::totals::Totals;
+use self::{cache::Caches, large::LargeBlocks, seams::Sealed, shard::Shards};
+use self::{class::Classes, class::SizeClass, crypto::MacKey, crypto::Random};
 pub use crate::findings::{Access, Block, Fault, FaultKind};
 use crate::settings::Options;
 use crate::sys::{Lock, pages};
@@ -65,15 +70,15 @@ pub(crate) struct Heap {
     /// First, so that the fast path finds it at no cost.
     key: MacKey,
     pub classes: Classes,
-    map: AddressMap,
+    pub map: AddressMap,
     /// Whether small slots have the checks that the entry points are compiled for.
-    is_usual: bool,
+    pub has_usual_checks: bool,
     is_usual_with_poison: bool,
     pub page: usize,
     pub arena: &'static Arena,
     pub guards: &'static Guards,
-    seams: Seams,
-    volumes: &'static [CachePadded<Volume>; BOOKS],
+    pub seams: Seams,
+    stripes: &'static [CachePadded<Lock<Stripe>>; STRIPES],
     shards: Shards,
     /// For threads that have no cache of their own.
     pub common: &'static Lock<&'static mut Cache>,
@@ -83,13 +88,15 @@ pub(crate) struct Heap {
 
 /// What changes, and any thread may reach. `fork` lists the locks in the order they are taken.
 struct Shared {
-    /// Held by the one inspector, and by whoever releases or moves a bag.
-    inspection: CachePadded<Lock<Patrol>>,
     large: LargeBlocks,
     regions: Sealed<Regions>,
+    /// Added to under the lock of the regions.
+    bags: Table<&'static Bag>,
     caches: Lock<Caches>,
     /// The bytes of the slots that have left their pools, as far as threads have told.
     bytes_out: CachePadded<AtomicIsize>,
+    /// The tick from which a trim empties the pools again.
+    next_trim: AtomicUsize,
     /// Whether the program has asked that no page go back to the kernel unbidden.
     keeps_pages: AtomicBool,
     /// Whether any slot has been drawn for a partition.
@@ -111,9 +118,10 @@ impl Heap {
         let guards = arena.keep(Guards::new(options.guard_markers))?;
         let regions = Regions::new(arena, map, guards, random.split());
         let common = Cache::new(arena, random.bytes(), 0)?;
-        let is_usual = Checks::new(&key, options, SizeClass::SMALLEST).are_usual_but_for_poison();
+        let is_usual =
+            Checks::new(&key, options, SizeClass::numbered(1)).are_usual_but_for_poison();
         Some(Self {
-            is_usual: is_usual && !options.poison,
+            has_usual_checks: is_usual && !options.poison,
             is_usual_with_poison: is_usual && options.poison,
             key,
             classes: Classes::new(options.offset_reserve),
@@ -122,15 +130,16 @@ impl Heap {
             arena,
             guards,
             seams,
-            volumes: arena.keep_array(|_| CachePadded::new(Volume::new(arena)))?,
+            stripes: arena.keep_array(|_| CachePadded::default())?,
             shards: Shards::new(arena)?,
             common: arena.keep(Lock::new(common))?,
             shared: arena.keep(Shared {
-                inspection: CachePadded::default(),
                 large: LargeBlocks::new(&seams),
                 regions: Sealed::new(regions, &seams),
+                bags: Table::new(),
                 caches: Lock::new(Caches::new(random)),
                 bytes_out: CachePadded::default(),
+                next_trim: AtomicUsize::new(0),
                 keeps_pages: AtomicBool::new(false),
                 has_partitions: AtomicBool::new(false),
             })?,
@@ -138,13 +147,52 @@ impl Heap {
         })
     }
 
-    pub fn rules(&self) -> &Rules {
-        &self.seams.rules
+    /// Every bag, mapped or not.
+    pub fn all_bags(&self) -> &Table<&'static Bag> {
+        &self.shared.bags
+    }
+
+    /// Every bag that is mapped.
+    pub fn bags(&self) -> impl Iterator<Item = &'static Bag> {
+        self.all_bags()
+            .iter()
+            .copied()
+            .filter(|bag| bag.is_mapped())
     }
 
     #[inline(always)]
     fn checks(&self, class: SizeClass) -> Checks<'_> {
         Checks::new(&self.key, &self.options, class)
+    }
+
+    /// The checks of a small class, as constants.
+    ///
+    /// # Safety
+    /// The heap `has_usual_checks`, or has them but for poison.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub unsafe fn usual_checks(&self, class: SizeClass) -> Checks<'_> {
+        // SAFETY: the usual checks include the fastest MAC.
+        unsafe { Checks::usual(&self.key, class) }
+    }
+
+    /// Runs a copy of `work` in which the checks of `class` are constants, if they are the usual. Tiny
+    /// slots get a copy of their own.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn with_checks<T>(&self, class: SizeClass, work: impl FnOnce(Checks) -> T) -> T {
+        let with_offset = class.known(false).filter(|class| class.is_small());
+        // SAFETY: each of the three arms has asked.
+        unsafe {
+            match (class.known(true), with_offset) {
+                (Some(class), _) if self.has_usual_checks => work(self.usual_checks(class)),
+                (_, Some(class)) if self.has_usual_checks => work(self.usual_checks(class)),
+                (_, Some(class)) if self.is_usual_with_poison => {
+                    work(self.usual_checks(class).with_poison())
+                }
+                _ => work(self.checks(class)),
+            }
+        }
     }
 
     fn regions(&self) -> impl core::ops::DerefMut<Target = Regions> {

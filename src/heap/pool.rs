@@ -3,20 +3,21 @@
 use core::mem;
 
 use super::Heap;
-use super::cache::{Local, MOST_IN_BULK};
+use super::bins::{Bins, Supply};
+use super::cache::Local;
 use super::class::SizeClass;
-use super::ledger::BagId;
-use super::slot::{PoolKey, Vacant};
+use super::slot::{Bag, PoolKey, Vacant};
 use super::space::{Ring, Stack};
 use crate::settings::Quarantine;
 
 const FEWEST_CANDIDATES: usize = 8;
 /// A quarantine given in frees holds for blocks up to this size, and shrinks in proportion above.
 const FULL_QUARANTINE_SIZE: usize = 128;
+/// The most that passes to or from the bags at once.
 const BULK_BYTES: usize = 16 << 10;
+const BULK_SLOTS: usize = 64;
 /// A pool that has drawn fewer slots than this has seen little use.
 const LITTLE_USE: usize = 256;
-const TICKS_BETWEEN_TRIMS: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shape {
@@ -24,70 +25,33 @@ pub(crate) struct Shape {
     pub candidates: usize,
     /// How many later frees a freed slot waits for.
     wait: usize,
-    /// How many slots pass to or from the ledger at once.
+    /// How many slots pass to or from the bags at once.
     bulk: usize,
 }
 
-/// What a draw may settle for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Supply {
-    /// Only a full set of candidates.
-    Full,
-    /// Any slot that needs no more address space, even one that has not waited.
-    Whatever,
-}
-
-#[derive(Default)]
-#[repr(align(64))]
-pub(super) struct Pool {
-    pub key: PoolKey,
-    shape: Shape,
-    candidates: Stack<Vacant>,
-    /// Oldest first. Slots from the ledger join at the front.
-    pub queue: Ring<Vacant>,
-    /// How many at the back of the queue have yet to finish their wait.
-    waiting: usize,
-    /// The slots that it had when the process was forked. They are only ever given back.
-    inherited: Option<(Stack<Vacant>, Ring<Vacant>)>,
-    /// The bag that the ledger last lent from.
-    claim: Option<BagId>,
-    drawn: usize,
-    /// Until it has drawn this many, a slot may well lie on a page that is not resident.
-    cold_until: usize,
-    /// Slots that it has taken from the ledger since it was last drained, less those given back.
-    borrowed: isize,
-    most_borrowed: isize,
-    /// When it was last drained by a trim, on the heap's clock.
-    trimmed_at: Option<usize>,
-}
-
-impl Heap {
-    /// The shape of a pool of `class` that is `busy`, or has seen little use.
-    pub fn shape(&self, class: SizeClass, busy: bool) -> Shape {
-        let (options, slot_size) = (&self.options, class.slot_size());
+impl Shape {
+    /// For a pool of `class` that is `busy`, or has seen little use.
+    pub fn new(heap: &Heap, class: SizeClass, busy: bool) -> Self {
+        let (options, slot_size) = (&heap.options, class.slot_size());
         let addresses = 1_usize << options.entropy;
         let candidates = (options.pool_bytes / slot_size)
             .max(FEWEST_CANDIDATES)
             .min(addresses)
-            .max(addresses.div_ceil(self.classes.offsets(class)))
-            .min(self.seams.rules.most_candidates[usize::from(busy)]);
+            .max(addresses.div_ceil(heap.classes.offsets(class)))
+            .min(heap.seams.rules.most_candidates[usize::from(busy)]);
         let quarter = candidates.div_ceil(4);
         let wait = match options.quarantine {
             Quarantine::Off => 0,
             Quarantine::Auto => quarter,
             Quarantine::Frees(frees) => {
-                let full = self.classes.small(FULL_QUARANTINE_SIZE);
+                let full = heap.classes.small(FULL_QUARANTINE_SIZE);
                 let full = full.map_or(slot_size, |class| class.slot_size().min(slot_size));
                 (frees as usize * full / slot_size).max(quarter.min(frees as usize))
             }
         };
-        let most = if busy {
-            MOST_IN_BULK
-        } else {
-            FEWEST_CANDIDATES
-        };
+        let most = if busy { BULK_SLOTS } else { FEWEST_CANDIDATES };
         let bulk = (BULK_BYTES / slot_size).clamp(1, most);
-        Shape {
+        Self {
             candidates,
             wait,
             bulk,
@@ -95,12 +59,31 @@ impl Heap {
     }
 }
 
+#[derive(Default)]
+#[repr(align(64))]
+pub(super) struct Pool {
+    key: PoolKey,
+    shape: Shape,
+    candidates: Stack<Vacant>,
+    /// Oldest first. Slots from the bags join at the front.
+    queue: Ring<Vacant>,
+    /// How many at the back of the queue have yet to finish their wait.
+    waiting: usize,
+    /// The bag that it last borrowed from.
+    bag: Option<&'static Bag>,
+    drawn: usize,
+    /// Slots that it has borrowed since it was last drained, less those given back.
+    borrowed: isize,
+    /// The slots that it had when the process was forked. They are only ever given back.
+    inherited: Option<(Stack<Vacant>, Ring<Vacant>)>,
+}
+
 impl Pool {
     /// Comes before any other use.
     #[inline(always)]
     pub fn prepare(&mut self, key: PoolKey, heap: &Heap) -> &mut Self {
         if self.shape.bulk == 0 {
-            (self.key, self.shape) = (key, heap.shape(key.class, false));
+            (self.key, self.shape) = (key, Shape::new(heap, key.class, false));
         }
         self
     }
@@ -111,21 +94,12 @@ impl Pool {
         self.queue.len() - self.waiting
     }
 
-    pub fn is_cold(&self) -> bool {
-        self.drawn <= self.cold_until
-    }
-
-    /// Whether it has taken more than its candidates need, and so will use a new bag whole.
+    /// Whether it has borrowed a bag more than its candidates need, and so will use a new one whole.
     pub fn is_growing(&self) -> bool {
-        self.borrowed >= self.usual_stock()
+        self.borrowed >= (self.shape.candidates + self.key.class.slots_in_bag()) as isize
     }
 
-    /// Its candidates, and a bag more.
-    fn usual_stock(&self) -> isize {
-        (self.shape.candidates + self.key.class.slots_in_bag()) as isize
-    }
-
-    /// Queues freed slots, and returns to the ledger those that the pool has no use for.
+    /// Queues freed slots, and returns to their bags those that the pool has no use for.
     #[inline(always)]
     pub fn admit(
         &mut self,
@@ -135,12 +109,12 @@ impl Pool {
     ) {
         let count = freed.len();
         if let Err(freed) = self.queue.extend(freed, heap.arena) {
-            return heap.ledger(self.key.class).give(local, freed);
+            return Bins::lock(heap, self.key.class).give(local, freed);
         }
         self.waiting = self.shape.wait.min(self.waiting + count);
         // The thread may be about to draw a whole batch.
-        if self.spare() > 2 * self.shape.bulk + Heap::longest_list(local, self.key.class).max(1) {
-            self.give_back(heap, local);
+        if self.spare() > 2 * self.shape.bulk + local.longest_list(self.key.class).max(1) {
+            self.give_back(heap, local, self.spare() - self.shape.bulk);
         }
     }
 
@@ -151,20 +125,18 @@ impl Pool {
         local: &mut Local,
         slots: impl ExactSizeIterator<Item = Vacant>,
     ) {
-        if self.spare() > 2 * self.shape.bulk
-            || self.queue.reserve(slots.len(), heap.arena).is_none()
-        {
+        let has_enough = self.spare() > 2 * self.shape.bulk;
+        if has_enough || self.queue.reserve(slots.len(), heap.arena).is_none() {
             self.borrowed -= slots.len() as isize;
-            return heap.ledger(self.key.class).give(local, slots);
+            return Bins::lock(heap, self.key.class).give(local, slots);
         }
-        slots.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
+        self.queue.extend_front(slots);
     }
 
     #[inline(never)]
-    fn give_back(&mut self, heap: &Heap, local: &mut Local) {
-        let (count, class) = (self.spare() - self.shape.bulk, self.key.class);
+    fn give_back(&mut self, heap: &Heap, local: &mut Local, count: usize) {
         self.borrowed -= count as isize;
-        heap.ledger(class).give(local, self.queue.take_front(count));
+        Bins::lock(heap, self.key.class).give(local, self.queue.take_front(count));
     }
 
     /// Moves up to `count` slots to `drawn`, which is empty and has room for them. Each is chosen from
@@ -178,9 +150,8 @@ impl Pool {
         count: usize,
         supply: Supply,
     ) {
-        let comes_of_age = self.drawn < LITTLE_USE && self.drawn + count >= LITTLE_USE;
-        if comes_of_age {
-            self.shape = heap.shape(self.key.class, true);
+        if self.drawn < LITTLE_USE && self.drawn + count >= LITTLE_USE {
+            self.shape = Shape::new(heap, self.key.class, true);
         }
         self.drawn += count;
         if self.spare() < count || self.candidates.len() < self.shape.candidates {
@@ -211,47 +182,34 @@ impl Pool {
 
     /// Fills up the candidates, and gets `count` slots to replace them, as far as memory allows.
     #[inline(never)]
-    fn borrow(&mut self, heap: &Heap, local: &mut Local, count: usize, supply: Supply) {
-        let (wanted, key) = (self.shape.candidates, self.key);
-        let _ = self.candidates.grow_to(wanted, heap.arena);
-        let room = wanted.min(self.candidates.capacity());
+    fn borrow(
+        &mut self,
+        heap: &Heap,
+        local: &mut Local,
+        count: usize,
+        supply: Supply,
+    ) -> Option<()> {
+        let _ = self.candidates.grow_to(self.shape.candidates, heap.arena);
+        let room = self.shape.candidates.min(self.candidates.capacity());
         let waited = self.spare().min(room.saturating_sub(self.candidates.len()));
         self.candidates.extend(self.queue.take_front(waited));
-        let mut ledger = heap.ledger(key.class);
+        let mut bins = Bins::lock(heap, self.key.class);
         while self.candidates.len() < room || self.spare() < count {
+            let before = self.candidates.len() + self.queue.len();
             let for_candidates = room.saturating_sub(self.candidates.len());
-            let for_queue = (count + self.shape.bulk - 1).saturating_sub(self.spare());
-            if self.queue.reserve(for_queue, heap.arena).is_none() {
-                return;
-            }
-            let most = for_candidates + for_queue;
-            let Some((bag, lot)) = ledger.take(local, key, &mut self.claim, most, supply) else {
-                return;
+            let most = match for_candidates {
+                0 => count + self.shape.bulk - 1 - self.spare(),
+                _ => for_candidates,
             };
-            self.borrowed += lot.len() as isize;
-            self.most_borrowed = self.most_borrowed.max(self.borrowed);
-            if !bag.is_all_populated() {
-                self.cold_until = self.drawn + 4 * wanted;
+            (self.queue).reserve(if for_candidates == 0 { most } else { 0 }, heap.arena)?;
+            let slots = bins.take(local, (self.key, &mut self.bag), most, supply)?;
+            match for_candidates {
+                0 => self.queue.extend_front(slots),
+                _ => self.candidates.extend(slots),
             }
-            // Now they lie in order. They will be drawn in none that the processor could foresee.
-            let slot_of = Vacant::slots_of(key.class);
-            let mut lot = lot.inspect(|slot| slot_of(slot).prefetch());
-            self.candidates.extend(lot.by_ref().take(for_candidates));
-            lot.for_each(|slot| _ = self.queue.push_front(slot, heap.arena));
+            self.borrowed += (self.candidates.len() + self.queue.len() - before) as isize;
         }
-    }
-
-    /// Whether a trim is to leave it alone: it was trimmed a moment ago, and has not shrunk since.
-    /// Emptying it again would only make the program fault the same pages in.
-    pub fn outlasts_trim(&mut self, now: usize) -> bool {
-        let is_recent = self
-            .trimmed_at
-            .is_some_and(|then| now < then + TICKS_BETWEEN_TRIMS);
-        let has_shrunk = self.most_borrowed - self.borrowed > self.usual_stock();
-        if has_shrunk || !is_recent {
-            self.trimmed_at = Some(now);
-        }
-        is_recent && !has_shrunk
+        Some(())
     }
 
     /// For a forked child. The slots lie scattered, and using one would copy its whole page.
@@ -262,27 +220,16 @@ impl Pool {
         }
     }
 
-    /// Returns its slots to the ledger. Those that have yet to finish their wait go only if `all`,
-    /// and otherwise give up the pages that they have to themselves.
+    /// Returns its slots to their bags. Those that have yet to finish their wait go only if `all`.
     pub fn drain(&mut self, heap: &Heap, local: &mut Local, all: bool) {
-        if let Some((mut candidates, mut queue)) = self.inherited.take() {
-            let mut ledger = heap.ledger(self.key.class);
-            ledger.give(local, candidates.drain());
-            ledger.give(local, queue.take_front(usize::MAX));
+        let (mut candidates, mut queue) = self.inherited.take().unwrap_or_default();
+        self.waiting *= usize::from(!all);
+        let spare = self.spare();
+        if self.candidates.len() + spare + candidates.len() + queue.len() > 0 {
+            let inherited = candidates.drain().chain(queue.take_front(usize::MAX));
+            let own = self.candidates.drain().chain(self.queue.take_front(spare));
+            Bins::lock(heap, self.key.class).give(local, inherited.chain(own));
         }
-        if all {
-            self.waiting = 0;
-        }
-        if self.candidates.len() + self.spare() > 0 {
-            let (mut ledger, spare) = (heap.ledger(self.key.class), self.spare());
-            ledger.give(local, self.candidates.drain());
-            ledger.give(local, self.queue.take_front(spare));
-        }
-        if self.key.class.is_big() {
-            self.queue
-                .newest_first()
-                .for_each(|slot| heap.release_own_pages(local, slot));
-        }
-        (self.borrowed, self.most_borrowed, self.claim) = (0, 0, None);
+        (self.borrowed, self.bag) = (0, None);
     }
 }

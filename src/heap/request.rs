@@ -1,9 +1,8 @@
 //! What a caller asks for, and what it says of a block that it gives back.
 
 use super::class::ALIGN;
-use super::slot::{Family, State};
+use super::slot::Family;
 use super::{Block, Fault, FaultKind};
-use crate::sys;
 
 /// A block that a program asks for.
 #[derive(Clone, Copy, Debug)]
@@ -146,14 +145,6 @@ impl Claim {
         (self.relation != Relation::Unstated).then_some(self.size)
     }
 
-    /// Starts loading the edges of the block at `address`, while its slot is looked up.
-    #[inline(always)]
-    pub(crate) fn prefetch(self, address: usize) {
-        const LIKELY_SIZE: usize = 56;
-        sys::prefetch(address);
-        sys::prefetch(address.wrapping_add(self.size().unwrap_or(LIKELY_SIZE)));
-    }
-
     /// Whether no setting could object to the claimed size.
     #[inline(always)]
     pub(super) fn agrees_with(self, size: usize) -> bool {
@@ -162,9 +153,9 @@ impl Claim {
 
     /// What is wrong with saying this of `block`, which is in use.
     #[inline]
-    pub(super) fn objection(self, block: Block, state: State, strict: bool) -> Option<Fault> {
+    pub(super) fn objection(self, block: Block, is_of_family: bool, strict: bool) -> Option<Fault> {
         let fault = |kind| Fault::new(kind, block.start, Some(block));
-        if strict && matches!(state, State::Live(family) if family != self.family) {
+        if strict && !is_of_family {
             return Some(fault(FaultKind::FamilyMismatch));
         }
         let (claimed, exact) = (self.size()?, strict || self.relation == Relation::Exact);

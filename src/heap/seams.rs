@@ -3,16 +3,16 @@
 use core::hash::{Hash, Hasher};
 use core::ops::{Deref, DerefMut};
 
-use super::ledger::{BagId, Loan, Lot, PoolId, SlotSet, Urge};
-use super::slot::{Bag, Custody, PoolKey, Slot, Vacant, Witness};
+use super::class::SizeClass;
+use super::slot::{Bag, PoolKey, Slot, Tenancy, Vacant, Witness};
 use super::space::Stack;
-use super::{Large, Ledger};
+use super::{Heap, Large};
 use crate::sys::pages::Span;
 use crate::sys::{Guard, Lock, RawLock};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Seams {
-    pub keeper: Option<&'static dyn Keeper>,
+    pub auditor: Option<&'static dyn Auditor>,
     pub gate: Option<&'static dyn Gate>,
     pub rules: Rules,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Rules {
     pub longest_batch: usize,
     /// Whether a batch has a random length, so that any call may be the first of one.
     pub uneven_batches: bool,
-    /// Bytes to set aside for each slot, after its bag's words.
+    /// Bytes to set aside for each slot, in its bag's record.
     pub spare_per_slot: usize,
 }
 
@@ -43,17 +43,21 @@ impl Default for Rules {
     }
 }
 
-/// Keeps the books in place of this process, and vouches for the records that stay here.
-/// The first six methods are those of `Book`.
-pub(crate) trait Keeper: Witness + Sync {
-    fn enrol(&self, ledger: &mut Ledger, bag: &'static Bag, usable: &SlotSet);
-    /// Every slot of the lot exists, and was in the ledger.
-    fn take(&self, ledger: &mut Ledger, pool: (PoolId, PoolKey), out: &mut [u16]) -> Option<Lot>;
-    fn give(&self, ledger: &mut Ledger, loans: &[Loan]);
-    fn has_surplus(&self, ledger: &mut Ledger) -> bool;
-    fn release(&self, ledger: &mut Ledger, urge: Urge, lent: &mut SlotSet) -> Option<BagId>;
-    fn dismiss(&self, ledger: &mut Ledger, bag: &'static Bag) -> Option<()>;
+/// Which way slots or large blocks pass between the heap and a thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Passage {
+    Out,
+    Back,
+}
 
+/// Vouches for the heap's records, which may have been tampered with.
+pub(crate) trait Auditor: Witness + Sync {
+    /// Learns of a new bag.
+    fn enrol(&self, bag: &'static Bag);
+    /// Returns only if `slot` really is as vacant as its state says.
+    fn vouch_for(&self, slot: Slot);
+    /// Learns of a batch. Large blocks count as the largest class.
+    fn audit(&self, heap: &Heap, class: SizeClass, passage: Passage, addresses: &[usize]);
     /// A seal on what `feed` writes.
     fn digest(&self, feed: &dyn Fn(&mut dyn Hasher)) -> u64;
     /// The records that concern `address` do not match their seal.
@@ -63,36 +67,36 @@ pub(crate) trait Keeper: Witness + Sync {
 /// Holds freed memory back until it passes it to `readmit_slots` or `readmit_large`.
 pub(crate) trait Gate: Sync {
     /// Takes all of `freed`, which are of one class.
-    fn hold_slots(&self, freed: &mut Stack<Vacant>);
+    fn hold_slots(&self, heap: &Heap, freed: &mut Stack<Vacant>);
     fn hold_large(&self, record: &'static Large, extent: Span);
 }
 
 impl Seams {
-    /// Zero if there is no keeper.
+    /// Zero if there is no auditor.
     #[inline]
     pub(super) fn seal(&self, value: &impl Hash) -> u64 {
-        let digest = |keeper: &dyn Keeper| keeper.digest(&|mut hasher| value.hash(&mut hasher));
-        self.keeper.map_or(0, digest)
+        let digest = |auditor: &dyn Auditor| auditor.digest(&|mut hasher| value.hash(&mut hasher));
+        self.auditor.map_or(0, digest)
     }
 
     #[inline]
     pub(super) fn verify(&self, value: &impl Hash, seal: u64, address: usize) {
-        if let Some(keeper) = self.keeper.filter(|_| self.seal(value) != seal) {
-            keeper.object(address);
+        if let Some(auditor) = self.auditor.filter(|_| self.seal(value) != seal) {
+            auditor.object(address);
         }
     }
 }
 
 impl Witness for Seams {
     #[inline(always)]
-    fn observe(&self, slot: Slot, key: PoolKey, from: Custody, to: Custody) {
-        if let Some(keeper) = self.keeper {
-            keeper.observe(slot, key, from, to);
+    fn observe(&self, slot: Slot, key: PoolKey, from: Tenancy, to: Tenancy) {
+        if let Some(auditor) = self.auditor {
+            auditor.observe(slot, key, from, to);
         }
     }
 }
 
-/// A lock under which a keeper notices if what the value hashes has changed while it was open.
+/// A lock under which an auditor notices if what the value hashes has changed while it was open.
 pub(super) struct Sealed<T>(Lock<(T, u64)>);
 
 pub(super) struct Unsealed<'a, T: Hash> {

@@ -5,172 +5,185 @@
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
 
+use super::bins::{Bins, Supply};
 use super::cache::{Cache, Local};
 use super::class::{ALIGN, MAX_OFFSET, MAX_SMALL, SizeClass, margins};
-use super::pool::Supply;
-use super::slot::{Custody, Depth, Live, PoolKey, Ready, Slot, Witness};
-use super::{Claim, Heap, Request};
+use super::slot::{Checks, Depth, Live, PoolKey, Ready, Slot};
+use super::{Claim, Fault, FaultKind, Heap, Request, inspect};
+use crate::settings::OnError;
 use crate::sys::pages::round_up;
 
 /// Where a pool holds more than this in slots of one big class, it keeps no pages for them.
 const MOST_RESIDENT_CANDIDATES: usize = 32 << 20;
 
-impl Heap {
-    /// `None` for a large block.
-    #[inline]
-    pub(super) fn class_of(&self, request: Request) -> Option<SizeClass> {
-        let (size, align) = (request.size, request.align());
-        if size > MAX_SMALL {
-            return None;
-        } else if align == ALIGN {
-            return self.classes.holding(size);
+/// `None` for a large block.
+#[inline]
+pub(super) fn class_of(heap: &Heap, request: Request) -> Option<SizeClass> {
+    match request.align() {
+        _ if request.size > MAX_SMALL => None,
+        ALIGN => heap.classes.holding(request.size),
+        align if align < MAX_OFFSET && request.size + align <= MAX_SMALL => {
+            // The room that it takes to align the block stands in for the room for an offset.
+            SizeClass::aligning(padded(heap, request), align)
         }
-        if align > MAX_OFFSET || size + align > MAX_SMALL {
-            return None;
-        }
-        // The room that it takes to align the block stands in for the room for an offset.
-        let needed = self.padded(request).max(1) + align - ALIGN;
-        SizeClass::all().skip(1).find(|class| {
-            let (before, after) = margins(class.slot_size());
-            before + needed + after <= class.slot_size()
-        })
+        _ => None,
     }
+}
 
-    /// A page-aligned block has its last page to itself, since a program may protect it.
-    fn padded(&self, request: Request) -> usize {
-        match request.align() >= self.page {
-            true => round_up(request.size, self.page),
-            false => request.size,
-        }
+/// A page-aligned block has its last page to itself, since a program may protect it.
+fn padded(heap: &Heap, request: Request) -> usize {
+    match request.align() >= heap.page {
+        true => round_up(request.size, heap.page),
+        false => request.size,
     }
+}
 
-    /// `class` is that of `request`.
-    #[inline]
-    pub(super) fn allocate_in_slot(
-        &self,
-        cache: &mut Cache,
-        class: SizeClass,
-        request: Request,
-        supply: Supply,
-    ) -> Option<NonNull<u8>> {
-        let partition = request.partition;
-        let key = PoolKey { class, partition };
-        if partition != 0 && !self.shared.has_partitions.load(Relaxed) {
-            self.shared.has_partitions.store(true, Relaxed);
+/// # Safety
+/// `class` is that of `request`.
+#[inline]
+pub(super) unsafe fn allocate(
+    heap: &Heap,
+    cache: &mut Cache,
+    (class, request): (SizeClass, Request),
+    supply: Supply,
+) -> Option<NonNull<u8>> {
+    let partition = request.partition;
+    let key = PoolKey { class, partition };
+    if partition != 0 && !heap.shared.has_partitions.load(Relaxed) {
+        heap.shared.has_partitions.store(true, Relaxed);
+    }
+    loop {
+        if cache
+            .ready_list(key.class, key.partition)
+            .is_none_or(|list| list.is_empty())
+        {
+            cache.refill(heap, key, supply)?;
         }
-        loop {
-            if cache.ready_list(key).is_none_or(|list| list.is_empty()) {
-                self.refill(cache, key, supply)?;
-            }
-            if request.align() > ALIGN {
-                self.realign(cache, key, request)?;
-            }
-            // SAFETY: a block of the class fits at any ordinary offset, and at one from `realign`.
-            match unsafe { self.hand_out_next(cache, key, request) } {
-                None => self.look_into_refusal(cache, key)?,
-                block => return block,
-            }
+        // SAFETY: a block of the class fits at any ordinary offset, and at one from `realign`.
+        match unsafe { hand_out_next(heap, cache, key, request) } {
+            None => look_into_refusal(heap, cache, key)?,
+            block => return block,
         }
     }
+}
 
-    /// # Safety
-    /// The block fits at the address of the next ready slot of `key`.
-    #[inline(never)]
-    unsafe fn hand_out_next(
-        &self,
-        cache: &mut Cache,
-        key: PoolKey,
-        request: Request,
-    ) -> Option<NonNull<u8>> {
-        // SAFETY: the list is that of `key`, and the caller's promise.
-        unsafe {
-            Ready::hand_out(
-                cache.ready_list(key)?,
-                key,
-                self.checks(key.class),
-                request,
-                &self.seams,
-            )
-        }
-    }
-
-    /// Moves the next ready slot's address to where it suits `request`. Another block might not
-    /// fit there.
-    #[inline(never)]
-    fn realign(&self, cache: &mut Cache, key: PoolKey, request: Request) -> Option<()> {
+/// # Safety
+/// `key` is that of `request`.
+#[inline(never)]
+unsafe fn hand_out_next(
+    heap: &Heap,
+    cache: &mut Cache,
+    key: PoolKey,
+    request: Request,
+) -> Option<NonNull<u8>> {
+    let checks = heap.checks(key.class);
+    if request.align() > ALIGN {
+        let is_fixed = heap.seams.rules.fixed_offsets;
+        let chance = usize::from(!is_fixed) * cache.local.random.below(1 << 16);
+        let list = cache.ready_list(key.class, key.partition)?;
+        let vacant = list.pop()?.into_vacant();
         let ((before, after), align) = (margins(key.class.slot_size()), request.align());
-        let last = (key.class.slot_size() - after - self.padded(request)).min(MAX_OFFSET);
-        let is_fixed = self.seams.rules.fixed_offsets;
-        let chance = if is_fixed {
-            0
-        } else {
-            cache.local.random.below(1 << 16)
-        };
-        let list = cache.ready_list(key)?;
-        let slot = [list.pop()?.into_vacant()].into_iter();
-        Ready::prepare(list, slot, (key.class, self.checks(key.class)), |span| {
-            let first = round_up(span.start + before, align) - span.start;
-            first + ((chance * ((last - first) / align + 1)) >> 16) * align
-        });
-        Some(())
+        let last = (key.class.slot_size() - after - padded(heap, request)).min(MAX_OFFSET);
+        let first = round_up(vacant.address() + before, align) - vacant.address();
+        let offset = first + ((chance * ((last - first) / align + 1)) >> 16) * align;
+        let slot = vacant.slot(heap.map);
+        // SAFETY: the slot is that of `vacant`, and of the class.
+        (list.room()?).put(unsafe { Ready::new(vacant, slot, checks, offset) });
     }
+    // SAFETY: the list is that of `key`, and the block fits as the caller promised.
+    unsafe {
+        Ready::hand_out(
+            cache.ready_list(key.class, key.partition)?,
+            checks,
+            request,
+            &heap.seams,
+        )
+    }
+}
 
-    /// The next ready slot could not be handed out. Waits for the inspector, or retires the slot.
-    #[cold]
-    #[inline(never)]
-    fn look_into_refusal(&self, cache: &mut Cache, key: PoolKey) -> Option<()> {
-        let ready = cache.ready_list(key)?.pop()?;
-        let slot = ready.slot();
-        self.inspect(&mut cache.local, ready.vacant(), Depth::Unused);
-        self.wait_for_inspector();
-        let word = slot.word().load();
-        if let Some(keeper) = self.seams.keeper.filter(|_| word.is_in_use()) {
-            keeper.object(slot.span().start);
-        } else if word.is_vacant() {
-            cache.ready_list(key)?.room()?.put(ready);
+/// The next ready slot could not be handed out: it was pinned, or is damaged, lost, or not vacant.
+/// If it is to be tried again, the same request comes first.
+#[cold]
+#[inline(never)]
+fn look_into_refusal(heap: &Heap, cache: &mut Cache, key: PoolKey) -> Option<()> {
+    let ready = cache.ready_list(key.class, key.partition)?.pop()?;
+    let slot = ready.vacant().slot(heap.map);
+    inspect::inspect(heap, &mut cache.local, slot, Depth::Unused);
+    let state = slot.state().load();
+    if state.history().is_some() && !state.is_in_bag() {
+        cache
+            .ready_list(key.class, key.partition)?
+            .room()?
+            .put(ready);
+    } else if !state.is_busy() {
+        let address = slot.span().start;
+        heap.seams
+            .auditor
+            .inspect(|auditor| auditor.object(address));
+        heap.record(
+            &mut cache.local,
+            Fault::new(FaultKind::MetadataCorruption, address, None),
+        );
+    }
+    Some(())
+}
+
+/// Takes the block at `address` from the program, and checks the rest of its slot.
+///
+/// # Safety
+/// `slot` is that of `address`. If this succeeds, the program does not use the block meanwhile.
+#[inline(never)]
+pub(super) unsafe fn take<'a>(
+    heap: &'a Heap,
+    local: &mut Local,
+    slot: Slot,
+    (address, claim): (usize, Claim),
+) -> Option<Live<'a>> {
+    loop {
+        let state = slot.state().load();
+        let block = slot.block(state);
+        if !state.is_in_use() || block.start != address {
+            heap.refuse(local, state.has_block().then_some(block), address);
+            return None;
+        } else if state.is_pinned() {
+            drop(Bins::lock(heap, slot.class()));
+            continue;
         }
-        Some(())
-    }
-
-    /// Takes the block at `address` from the program, and checks the rest of its slot.
-    ///
-    /// # Safety
-    /// If this succeeds, the program does not use the block meanwhile.
-    #[inline(never)]
-    pub(super) unsafe fn take_slot(
-        &self,
-        local: &mut Local,
-        slot: Slot,
-        address: usize,
-        claim: Claim,
-    ) -> Option<Live<'_>> {
-        let word = self.claim(local, slot.word(), |word| slot.block(word), address, claim)?;
-        // A word that was tampered with must not decide what is read or erased.
-        let custody = Custody::Program(word);
-        self.seams.observe(slot, slot.bag().key, custody, custody);
-        let damaged = |fault| self.record(local, self.mend_borders(slot, fault));
-        // SAFETY: the slot is `Busy`, and these are its checks.
-        Some(unsafe { Live::take(self.checks(slot.bag().key.class), slot, word, damaged) })
-    }
-
-    #[inline(never)]
-    pub(super) fn free_slot(&self, cache: &mut Cache, live: Live) {
-        let class = live.slot().bag().key.class;
-        if live.is_damaged() {
-            self.count_out(&mut cache.local, -(class.slot_size() as isize));
-            return live.retire();
+        let is_of_family = state.is_damaged() || state.is_live(claim.family);
+        if let Some(fault) = claim.objection(block, is_of_family, heap.options.strict_delete) {
+            heap.record(local, fault);
+            return None;
         }
-        let slot = match class.is_big() && self.is_too_costly_to_keep(class) {
-            true => live.take_back_and_release(self.page, &self.seams),
-            false => live.take_back(&self.seams),
+        // SAFETY: the caller's promise, and these are the slot's checks. It is busy while it is mended.
+        let live = unsafe {
+            let damaged = |fault| {
+                (heap.options.on_error == OnError::Log).then(|| Checks::mend_borders(slot, &fault));
+                heap.record(local, fault);
+            };
+            Live::take(
+                heap.checks(slot.class()),
+                (slot, state, block),
+                &heap.seams,
+                damaged,
+            )
         };
-        self.list_freed(cache, slot);
+        if live.is_some() {
+            return live;
+        }
     }
+}
 
-    fn is_too_costly_to_keep(&self, class: SizeClass) -> bool {
-        let candidates =
-            (self.options.pool_bytes / class.slot_size()).min(1 << self.options.entropy);
-        candidates * class.slot_size() > MOST_RESIDENT_CANDIDATES
-            && !self.shared.keeps_pages.load(Relaxed)
-    }
+#[inline(never)]
+pub(super) fn free(heap: &Heap, cache: &mut Cache, live: Live) {
+    let (class, options) = (live.slot().class(), &heap.options);
+    let Some(live) = live.mend(options.on_error == OnError::Log) else {
+        return cache.local.count_out(heap, -(class.slot_size() as isize));
+    };
+    let candidates = options.pool_bytes.min(class.slot_size() << options.entropy);
+    let is_too_costly = class.is_big() && candidates > MOST_RESIDENT_CANDIDATES;
+    let vacant = match is_too_costly && !heap.shared.keeps_pages.load(Relaxed) {
+        true => live.take_back_and_release(heap.page, &heap.seams),
+        false => live.take_back(&heap.seams),
+    };
+    cache.list_freed(heap, vacant);
 }

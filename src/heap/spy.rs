@@ -4,10 +4,10 @@
 
 use core::sync::atomic::AtomicUsize;
 
-use super::class::SizeClass;
+use super::bins::Bins;
 use super::slot::{Ready, Slot, Vacant};
-use super::space::{Regions, Stack};
-use super::{Cache, Heap, Ledger};
+use super::space::Regions;
+use super::{Cache, Heap};
 
 impl Heap {
     /// The entry that the next block of `size` bytes comes from, if it has been drawn.
@@ -19,21 +19,21 @@ impl Heap {
     /// # Safety
     /// None: the result is there to damage the heap.
     pub unsafe fn forge_ready(&self, slot: Slot) -> Ready {
-        let (class, mut list) = (slot.bag().key.class, Stack::default());
-        list.grow_to(1, self.arena).unwrap();
         // SAFETY: as just said.
-        let slots = [unsafe { Vacant::new(slot.bag(), slot.index()) }].into_iter();
-        Ready::prepare(&mut list, slots, (class, self.checks(class)), |_| 0);
-        list.pop().unwrap()
+        unsafe { Ready::new(Vacant::new(slot), slot, self.checks(slot.class()), 0) }
+    }
+
+    /// # Safety
+    /// None, as above.
+    pub unsafe fn forge_return_to_bag(&self, cache: &mut Cache, slot: Slot) {
+        // SAFETY: as just said.
+        let slots = [unsafe { Vacant::new(slot) }].into_iter();
+        Bins::lock(self, slot.class()).give(&mut cache.local, slots);
     }
 
     /// Words from which the canaries could be worked out.
     pub fn spy_on_key(&self) -> impl Iterator<Item = usize> {
         self.key.secrets().into_iter().map(|word| word as usize)
-    }
-
-    pub fn spy_on_ledger(&self, class: SizeClass) -> Ledger<'_> {
-        self.ledger(class)
     }
 
     pub fn spy_on_map(&self, address: usize) -> Option<&AtomicUsize> {

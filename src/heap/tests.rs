@@ -4,11 +4,11 @@
 
 use std::boxed::Box;
 use std::collections::BTreeSet;
-use std::thread;
 use std::vec::Vec;
 
 use super::class::ALIGN;
-use super::slot::{Slot, State};
+use super::slot::state::{Filter, IN_BAG, USED};
+use super::slot::{History, Slot, State};
 use super::*;
 
 struct Program {
@@ -79,7 +79,7 @@ fn freeing_a_damaged_block_does_not_hide_an_underflow_of_the_next() {
     assert_eq!(program.heap.faults().count(), 1);
     program.spoil(first + ALIGN - 1);
     program.free(&[first]);
-    // SAFETY: a retired slot stays mapped.
+    // SAFETY: a lost slot stays mapped.
     assert_eq!(unsafe { *(first as *const [u8; 7]) }, [0; 7]);
     program.free(&[first + ALIGN]);
     assert_eq!(
@@ -98,7 +98,7 @@ fn a_ready_list_holds_only_slots_of_guarded_bags() {
             program.free(&block[..usize::from(call < 4 * u32::from(seed))]);
             let ready = program.cache.ready.iter().flat_map(|list| list.iter());
             for bag in ready
-                .map(|it| it.vacant().bag())
+                .map(|it| it.vacant().slot(program.heap.map).bag())
                 .chain([program.slot(block[0]).bag()])
             {
                 assert!(bag.is_guarded.load(core::sync::atomic::Ordering::Relaxed));
@@ -109,28 +109,6 @@ fn a_ready_list_holds_only_slots_of_guarded_bags() {
     }
 }
 
-/// Otherwise the slot's next owner could protect the pages that the inspector is reading.
-#[test]
-fn releasing_a_big_slot_respects_the_inspector() {
-    let mut program = Program::start("quarantine=off", 0);
-    let block = program.allocate(100_000, 1);
-    program.free(&block);
-    let cell = program.slot(block[0]).word();
-    let Program { heap, cache } = program;
-    let (inspector, mut trimmer) = (heap.shared.inspection.lock(), None);
-    cell.examine(cell.load(), || {
-        let trimmer = trimmer.insert(thread::spawn(|| heap.trim(cache)));
-        while !trimmer.is_finished() && !heap.shared.inspection.raw().is_awaited() {
-            thread::yield_now();
-        }
-        assert!(cell.load().is_pinned());
-        None::<Fault>
-    });
-    drop(inspector);
-    trimmer.unwrap().join().unwrap();
-    assert_eq!(cell.load().state(), State::Fresh);
-}
-
 /// With 65,536 candidates, a draw that chose the offset too would tie it to the slot's number.
 #[test]
 fn the_most_entropy_still_leaves_random_offsets() {
@@ -139,7 +117,7 @@ fn the_most_entropy_still_leaves_random_offsets() {
     let class = program.slot(blocks[0]).bag().key.class;
     let offset = |&block: &usize| block - program.slot(block).span().start;
     let offsets: BTreeSet<_> = blocks.iter().map(offset).collect();
-    assert_eq!(program.heap.shape(class, false).candidates, 1 << 16);
+    assert_eq!(Shape::new(program.heap, class, false).candidates, 1 << 16);
     assert_eq!(offsets.len(), program.heap.classes.offsets(class));
     assert!(offsets.len() > 1);
 }
@@ -150,7 +128,7 @@ fn one_call_keeps_every_fault_that_it_finds() {
         let mut program = Program::start("on_error=log,quarantine=off", 0);
         let blocks = program.allocate(100, 200);
         program.free(&blocks);
-        program.heap.empty_lists(program.cache);
+        program.cache.empty_lists(program.heap);
         let mut expected: Vec<_> = blocks[..damaged].to_vec();
         expected.iter().for_each(|&block| program.spoil(block));
         program.heap.trim(program.cache);
@@ -180,15 +158,18 @@ fn a_write_to_a_released_slot_is_reported_before_its_bag_is_unmapped() {
         program.free(&Vec::from_iter(
             blocks.iter().copied().filter(|&it| it != keeper),
         ));
-        program.heap.empty_lists(program.cache);
+        program.cache.empty_lists(program.heap);
         program.heap.trim(program.cache);
-        assert_eq!(program.slot(victim).word().load().state(), State::Fresh);
+        assert_eq!(
+            program.slot(victim).state().load().history(),
+            Some(History::Released)
+        );
         is_buggy.then(|| program.spoil(victim));
         program.free(&[keeper]);
         program.heap.reclaim(program.cache);
         let expected = Vec::from_iter(is_buggy.then_some((FaultKind::WriteAfterFree, victim)));
         assert_eq!(program.faults(), expected);
-        assert_eq!(program.heap.is_in_region(victim), is_buggy);
+        assert!(!program.heap.is_in_region(victim));
     }
 }
 
@@ -203,7 +184,7 @@ fn calloc_zeroes_or_reports_a_slot_that_was_written_before_its_first_use() {
                 .bags()
                 .filter(|bag| bag.key == program.slot(first).bag().key);
             let is_unused = |slot: &Slot| {
-                slot.is_accessible(program.heap.page) && !slot.word().load().has_block()
+                slot.is_accessible(program.heap.page) && !slot.state().load().has_block()
             };
             let middle = |slot: Slot| slot.span().start + slot.span().len / 2;
             let spoilt: Vec<_> = bags
@@ -230,28 +211,32 @@ fn calloc_zeroes_or_reports_a_slot_that_was_written_before_its_first_use() {
     }
 }
 
+/// If the program is to stop, the damage is left for its core dump. Otherwise it must not cost memory.
 #[test]
-fn a_retired_slot_never_returns_to_use() {
+fn a_damaged_slot_returns_to_use_clean_and_only_if_the_program_carries_on() {
     for (size, is_live) in [(100, false), (100, true), (20_000, false), (20_000, true)] {
-        let mut program = Program::start("on_error=log,entropy=2,overprovision=0", 0);
-        let block = program.allocate(size, 1);
-        if is_live {
-            program.spoil(block[0] + size);
+        for on_error in ["abort", "log"] {
+            let options = std::format!("on_error={on_error},entropy=2,overprovision=0");
+            let mut program = Program::start(&options, 0);
+            let block = program.allocate(size, 1);
+            is_live.then(|| program.spoil(block[0] + size));
+            program.free(&block);
+            (!is_live).then(|| program.spoil(block[0]));
+            let (slot, mut is_reused) = (program.slot(block[0]).span(), false);
+            for _ in 0..4 {
+                let blocks = program.allocate(size, 700);
+                is_reused |= blocks.iter().any(|&block| slot.contains(block));
+                // SAFETY: the blocks are live, and begin with that many bytes.
+                assert!(
+                    blocks
+                        .iter()
+                        .all(|&it| unsafe { *(it as *const [u8; 100]) } == [0; 100])
+                );
+                program.free(&blocks);
+                program.heap.reclaim(program.cache);
+            }
+            assert_eq!((program.faults().len(), is_reused), (1, on_error == "log"));
         }
-        program.free(&block);
-        if !is_live {
-            program.spoil(block[0]);
-        }
-        let slot = program.slot(block[0]).span();
-        for _ in 0..4 {
-            let blocks = program.allocate(size, 700);
-            assert!(!blocks.iter().any(|&block| slot.contains(block)));
-            program.free(&blocks);
-            // This would unmap the bag, and the next round would make it as new.
-            program.heap.reclaim(program.cache);
-        }
-        assert_eq!(program.faults().len(), 1);
-        assert_eq!(program.slot(block[0]).word().load().state(), State::Retired);
     }
 }
 
@@ -296,4 +281,55 @@ fn no_bag_is_left_with_only_guards_and_unused_slots() {
     program.free(&blocks);
     program.heap.reclaim(program.cache);
     assert_eq!(program.heap.mapped_bytes(), 0);
+}
+
+#[test]
+fn filters_agree_with_single_states_whatever_lies_beside_them() {
+    for (byte, beside) in (0..=255).flat_map(|byte| [(byte, 0), (byte, 255)]) {
+        let states = u64::from_le_bytes([beside, byte, beside, 0, 0, 0, 0, 0]);
+        let passes = |filter: Filter| filter(states) & 0x8000 != 0;
+        // SAFETY: any byte is a state.
+        let state = unsafe { core::mem::transmute::<u8, State>(byte) };
+        assert_eq!(passes(IN_BAG), state.is_in_bag());
+        assert_eq!(passes(USED), state.history().is_some() && state.has_block());
+    }
+}
+
+#[test]
+fn a_write_after_free_is_reported_though_its_bag_was_unmapped_and_mapped_again() {
+    for (size, is_buggy) in [(100, false), (100, true), (20_000, false), (20_000, true)] {
+        let mut program = Program::start("on_error=log,guard_ratio=0", 0);
+        let stale = program.allocate(size, 1)[0];
+        program.free(&[stale]);
+        program.heap.reclaim(program.cache);
+        assert!(!pages::is_readable(stale));
+        let mut blocks = Vec::new();
+        while !pages::is_readable(stale) {
+            blocks.extend(program.allocate(size, 1));
+        }
+        let slot = program.slot(stale).span();
+        assert!(!blocks.iter().any(|&block| slot.contains(block)));
+        is_buggy.then(|| program.spoil(stale));
+        while !slot.contains(program.allocate(size, 1)[0]) {}
+        let expected = Vec::from_iter(is_buggy.then_some((FaultKind::WriteAfterFree, stale)));
+        assert_eq!(program.faults(), expected);
+    }
+}
+
+#[test]
+fn a_trim_takes_the_pages_of_slots_in_another_threads_lists() {
+    let mut waiting = Program::start("", 0);
+    let blocks = waiting.allocate(2000, 3);
+    waiting.free(&blocks);
+    let trimmer = waiting.heap.take_cache().unwrap();
+    assert!(waiting.heap.trim(trimmer));
+    let history = |&block: &usize| waiting.slot(block).state().load().history();
+    assert!(
+        blocks
+            .iter()
+            .all(|it| history(it) == Some(History::Released))
+    );
+    let blocks = waiting.allocate(2000, 100);
+    waiting.free(&blocks);
+    assert_eq!(waiting.faults(), []);
 }

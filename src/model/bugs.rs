@@ -8,8 +8,8 @@ use super::program::Program;
 use super::script::{Bug, FAMILIES};
 use crate::diagnose::{Fault, FaultKind};
 use crate::heap::class::footprint;
-use crate::heap::slot::State;
-use crate::heap::{Claim, Request};
+use crate::heap::slot::History;
+use crate::heap::{Claim, Owner, Phase, Request};
 use crate::sys::pages::{is_readable, page_size};
 
 /// The stray writes so far. One at a time is unreported, so that each report has one cause.
@@ -23,6 +23,17 @@ pub(super) struct Damage {
 struct Stray {
     bug: Bug,
     block: Owned,
+}
+
+/// What the heap makes of a block.
+#[derive(PartialEq)]
+enum State {
+    Live,
+    Damaged,
+    /// With a mark, or inaccessible.
+    Free,
+    Released,
+    Lost,
 }
 
 impl Damage {
@@ -106,7 +117,7 @@ impl Program<'_> {
                 } else {
                     start - 1
                 };
-                let is_sound = matches!(self.state_of(&block), Some(State::Live(_)));
+                let is_sound = matches!(self.state_of(&block), Some(State::Live));
                 if options.canary && is_sound && (size > 0 || bug == Bug::Overflow) {
                     self.write_astray(bug, block, address..address + 1, detail);
                     if bug == Bug::Underflow && detail & 256 != 0 {
@@ -118,7 +129,7 @@ impl Program<'_> {
                 // Without `wipe` only the mark is checked, so the write must cover the block.
                 let place = start + detail % size.max(1);
                 match self.state_of(&block).filter(|_| size > 0) {
-                    Some(State::Free | State::Fresh) if block.wiped => {
+                    Some(State::Free | State::Released) if block.wiped => {
                         self.write_astray(bug, block, place..place + 1, detail);
                     }
                     Some(State::Free) if size < 1 << 20 => {
@@ -148,8 +159,22 @@ impl Program<'_> {
 
     /// `None` if the heap has forgotten `block`.
     fn state_of(&self, block: &Owned) -> Option<State> {
-        let (word, found) = self.heap.look_up(block.start)?;
-        ((found.start, found.size) == (block.start, block.size())).then(|| word.state())
+        let (status, found) = self.heap.look_up(block.start)?;
+        let state = match self.heap.owner(block.start) {
+            Owner::Slot(slot) => match slot.state().load() {
+                state if state.is_damaged() => State::Damaged,
+                state if state.is_in_use() => State::Live,
+                state if state.history() == Some(History::Freed) => State::Free,
+                state if state.history().is_some() => State::Released,
+                _ => State::Lost,
+            },
+            Owner::Large(record) if record.phase() == Phase::Damaged => State::Damaged,
+            Owner::Large(record) if record.phase() == Phase::Freed => State::Free,
+            _ if status.is_in_use() => State::Live,
+            _ => State::Lost,
+        };
+        (status.has_block() && (found.start, found.size) == (block.start, block.size()))
+            .then_some(state)
     }
 
     /// Frees or resizes `address`, which must be refused as one of `kinds`.

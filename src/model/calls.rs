@@ -5,7 +5,7 @@ use std::boxed::Box;
 use std::vec::Vec;
 
 use crate::heap::class::ALIGN;
-use crate::heap::{Cache, Claim, Fault, Faults, Request};
+use crate::heap::{Cache, Claim, Fault, Faults, Request, fast};
 use crate::process::runtime::Runtime;
 use crate::settings::Options;
 use crate::sys::pkey::Unlocked;
@@ -46,14 +46,8 @@ pub(super) unsafe fn resize(
     let (heap, mut block) = (&runtime.heap, None);
     // SAFETY: the checks are the heap's, and the caller's promise.
     unsafe {
-        if heap.has_usual_checks() && runtime.server.is_none() && request.align() == ALIGN {
-            block = heap.try_resize(
-                cache,
-                heap.usual_checks(),
-                (address, claim),
-                request.size,
-                &(),
-            );
+        if heap.has_usual_checks && runtime.server.is_none() && request.align() == ALIGN {
+            block = fast::resize((heap, cache), (address, claim), request.size);
         }
         block.or_else(|| runtime.resize(cache, address, claim, request))
     }

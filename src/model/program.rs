@@ -372,9 +372,13 @@ impl<'a> Program<'a> {
     }
 
     fn audit(&mut self) {
-        let vacant_bytes = self.while_idle(THREADS - 1, Heap::audit);
+        let (vacant_bytes, busy_bytes) = self.while_idle(THREADS - 1, Heap::audit);
         // The audit has ended every wait.
         self.waiting = None;
+        assert!(
+            busy_bytes == 0 || !self.damage.is_none(),
+            "slots were left busy"
+        );
         let stats = self.runtime.stats();
         let is_all_known = vacant_bytes <= stats.held_bytes;
         assert!(is_all_known || self.kernel.has_refused(), "slots were lost");

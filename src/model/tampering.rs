@@ -11,8 +11,7 @@ use std::string::String;
 use std::vec::Vec;
 
 use super::script::is_available;
-use crate::heap::ledger::Loan;
-use crate::heap::slot::{Slot, Word};
+use crate::heap::slot::{Family, History, Slot, State};
 use crate::heap::{Cache, Claim, Heap, Owner, Purpose, Request};
 use crate::process::runtime::Runtime;
 use crate::settings::{Metadata, Options};
@@ -93,7 +92,7 @@ impl Victim {
 
     /// Makes a slot look as if it had never been used.
     fn erase(&self, slot: Slot) {
-        self.overwrite(self.spy(|_| slot.word()), 0_u32);
+        self.overwrite(slot.state(), State::SKIPPED.pooled(History::Unused));
         (slot.span().start..slot.span().end()).for_each(|at| self.overwrite(at as *const u8, 0_u8));
     }
 
@@ -109,23 +108,13 @@ impl Victim {
         self.overwrite(place, self.spy(|it| unsafe { it.heap.forge_ready(slot) }));
     }
 
-    /// Tells the ledger that `slot` is back, and says whether it objected at once. The book itself
-    /// is out of a program's reach with a server, so there the message is forged.
-    fn give_back(&self, slot: Slot) -> bool {
-        let (bag, class) = self.spy(|_| (slot.bag().enrolment().bag, slot.bag().key.class));
-        let loan = Loan {
-            bag,
-            index: slot.index() as u32,
-        };
-        let mut objected = false;
-        self.tamper(|| {
-            let mut ledger = self.heap.spy_on_ledger(class);
-            match self.runtime.server {
-                Some(server) => server.forge_return(&mut ledger, loan),
-                None => objected = ledger.book().give(&[loan]).is_err(),
-            }
-        });
-        objected
+    /// Makes a slot look unused, and its bag count it as vacant.
+    fn give_back(&mut self, slot: Slot) {
+        self.erase(slot);
+        if self.attacked {
+            // SAFETY: none, as above.
+            unsafe { self.heap.forge_return_to_bag(self.cache, slot) };
+        }
     }
 }
 
@@ -225,7 +214,7 @@ fn a_ready_list_that_offers_a_slot_of_another_pool() {
 }
 
 #[test]
-fn a_freed_word_that_hides_a_write_after_free() {
+fn a_freed_state_that_hides_a_write_after_free() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
         victim.free(block);
@@ -239,12 +228,11 @@ fn a_freed_word_that_hides_a_write_after_free() {
 }
 
 #[test]
-fn a_live_word_with_another_size() {
+fn a_live_state_with_another_size() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
         let slot = victim.slot_of(block);
-        let (cell, word) = victim.spy(|_| (slot.word(), slot.word().load()));
-        victim.overwrite(cell, Word::new(word.state(), word.offset(), 90));
+        victim.overwrite(slot.state(), State::live(Family::Malloc, 1));
         victim.free(block);
     };
     check(attack, 0);
@@ -265,13 +253,11 @@ fn a_bag_header_that_points_at_another_bag() {
 }
 
 #[test]
-fn a_ledger_that_is_told_a_live_slot_is_free() {
+fn a_bag_that_is_told_a_live_slot_is_free() {
     let attack: Attack = |victim| {
         // A bag lends again only when enough of its slots are back.
         for &block in &victim.allocate_many(SMALL, 1000)[..200] {
-            let slot = victim.slot_of(block);
-            assert!(!victim.give_back(slot));
-            victim.erase(slot);
+            victim.give_back(victim.slot_of(block));
         }
         victim.allocate_many(SMALL, 20_000);
     };
@@ -279,16 +265,66 @@ fn a_ledger_that_is_told_a_live_slot_is_free() {
 }
 
 #[test]
-fn a_ledger_that_is_given_a_slot_it_never_lent() {
+fn a_bag_that_is_given_a_slot_it_was_to_skip() {
     let attack: Attack = |victim| {
-        let block = victim.allocate(SMALL);
-        // The first slot of a bag is never used.
-        let first = victim.spy(|victim| victim.slot_of(block).bag().slot(0).unwrap());
-        let is_told_here = victim.attacked && victim.runtime.server.is_none();
-        assert_eq!(victim.give_back(first), is_told_here);
-        victim.allocate_many(SMALL, 5000);
+        let block = victim.allocate_many(SMALL, 1000)[0];
+        let slots = victim.spy(|it| Vec::from_iter(it.slot_of(block).bag().slots()));
+        for &slot in &slots[1..slots.len() - 1] {
+            if victim.spy(|_| slot.state().load() == State::SKIPPED) {
+                victim.give_back(slot);
+            }
+        }
+        victim.allocate_many(SMALL, 20_000);
     };
     check(attack, 0);
+}
+
+#[test]
+fn a_state_that_would_have_a_live_block_discarded() {
+    let attack: Attack = |victim| {
+        let block = victim.allocate(SMALL);
+        victim.overwrite(victim.slot_of(block).state(), State::SKIPPED);
+        let _unlocked = victim.runtime.unlock();
+        victim.heap.trim(victim.cache);
+    };
+    check(attack, 0);
+}
+
+/// An attacker who can read too puts back a record with its old seal, which only the server notices.
+#[test]
+fn the_server_checks_every_free_against_its_own_bitmap() {
+    let attack: Attack = |victim| {
+        let block = victim.allocate_many(SMALL, 1000)[0];
+        let bag = victim.slot_of(block).bag();
+        let (first, seals) = (bag.slot(0).unwrap(), 4 * bag.slot_count());
+        let start = ptr::from_ref(first.state()).cast::<u8>().cast_mut();
+        let record = ptr::slice_from_raw_parts_mut(start, bag.record_end() + seals - start.addr());
+        let bytes = ptr::with_exposed_provenance_mut::<[u8; 112]>(block);
+        // SAFETY: both are accessible, and the process is there to be damaged.
+        unsafe {
+            let earlier = ((*record).to_vec(), *bytes);
+            victim.free(block);
+            victim.cache.empty_lists(victim.heap);
+            if victim.attacked {
+                (*record).copy_from_slice(&earlier.0);
+                *bytes = earlier.1;
+                victim.free(block);
+                victim.cache.empty_lists(victim.heap);
+            }
+        }
+        // More messages than a ring holds, so the server must have read the first. The slot waits.
+        victim.allocate_many(SMALL, 20_000);
+    };
+    if is_available(Metadata::Server) {
+        let options = Options::new()
+            .metadata(Metadata::Server)
+            .patrol_interval(0)
+            .neighbour_interval(0);
+        assert!(run(options, true, false, attack).0.success());
+        let (status, said) = run(options, true, true, attack);
+        assert_eq!(status.signal(), Some(libc::SIGABRT));
+        assert!(said.contains("a block freed that was not in use"), "{said}");
+    }
 }
 
 #[test]
@@ -296,12 +332,12 @@ fn an_address_map_that_leads_to_a_forged_header() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];
         let (heap, bag) = (victim.heap, victim.slot_of(block).bag());
-        let words = victim.spy(|_| bag.words());
-        // A copy of the header and its words, in which the block is freed while it stays live.
+        let end = victim.spy(|_| bag.record_end());
+        // A copy of the header and its states, in which the block is freed while it stays live.
         let forged = victim.allocate(Request::new(100_000).aligned(64).zeroed());
         let (header, forged) = (ptr::from_ref(bag).cast::<u8>(), forged as *mut u8);
-        // SAFETY: the block is longer than any header with its words.
-        victim.spy(|_| unsafe { forged.copy_from(header, words.end() - header as usize) });
+        // SAFETY: the block is longer than any header with its states.
+        victim.spy(|_| unsafe { forged.copy_from(header, end - header as usize) });
         let cell = victim.spy(|_| heap.spy_on_map(block).unwrap());
         let tags = victim.spy(|_| cell.load(core::sync::atomic::Ordering::Relaxed)) & 0xffff;
         victim.overwrite(cell, ((forged as usize) << 16) | tags);

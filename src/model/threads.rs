@@ -123,8 +123,9 @@ fn threads_that_share_blocks_with_an_inspector_get_no_report() {
         let live = board.iter().filter(|it| it.lock().unwrap().is_some());
         let (stats, cache) = (runtime.stats(), runtime.heap.take_cache().unwrap());
         assert_eq!(stats.live_blocks, live.count(), "under {text}");
+        let (vacant_bytes, busy_bytes) = runtime.heap.audit(cache);
         assert!(
-            runtime.heap.audit(cache) <= stats.held_bytes,
+            vacant_bytes <= stats.held_bytes && busy_bytes == 0,
             "under {text}"
         );
     }

@@ -21,7 +21,7 @@ extern "C" fn on_exit() {
         // A signal handler has interrupted the holder of a lock, and called `exit`.
         _ if sys::is_locking() => {}
         true => _ = raw::check_heap(),
-        false => raw::inspect_latest(),
+        false => raw::inspect_at_exit(),
     }
     if runtime.heap.options.on_error == OnError::Log {
         failure::own_up_to_withheld(runtime);

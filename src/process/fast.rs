@@ -4,6 +4,7 @@
 use core::ptr::NonNull;
 
 use super::start;
+use crate::heap::fast::{self, Reach};
 use crate::heap::{Cache, Claim, Heap, Request};
 use crate::sys::tls;
 
@@ -12,64 +13,72 @@ use crate::sys::tls;
 /// # Safety
 /// `word` is one of those that `thread::enable_fast_path` sets.
 #[inline(always)]
-unsafe fn with<T>(word: usize, call: impl FnOnce(&Heap, &mut Cache) -> Option<T>) -> Option<T> {
-    // SAFETY: the word is zero, or this thread's own cache, which only a started heap gives out.
-    // The reference ends with the call, which does not re-enter the allocator.
+unsafe fn with<T>(word: usize, call: impl FnOnce((&Heap, &mut Cache)) -> Option<T>) -> Option<T> {
+    // SAFETY: the word is zero, or this thread's own cache, which is set only for a started heap with
+    // the usual checks. The reference ends with the call, which does not re-enter the allocator.
     unsafe {
-        let cache = (word as *mut Cache).as_mut()?;
-        call(&start::assume_started().heap, cache)
+        let (cache, heap) = (
+            (word as *mut Cache).as_mut()?,
+            &start::assume_started().heap,
+        );
+        call((heap, cache))
     }
 }
 
-/// Allocates.
+/// Allocates a tiny block.
 #[inline(always)]
 pub fn allocate(request: Request) -> Option<NonNull<u8>> {
-    // SAFETY: the word is set only for a heap that has the usual checks.
-    unsafe {
-        with(
-            tls::ALLOCATING_CACHE.get(),
-            #[inline(always)]
-            |heap, cache| heap.try_allocate(cache, heap.usual_checks(), request, &()),
-        )
-    }
+    allocate_within(Reach::Tiny, request)
 }
 
-/// Frees. Declines null.
+/// Frees a tiny block. Declines null.
 ///
 /// # Safety
 /// If `block` is live and this succeeds, the caller gives it up.
 #[inline(always)]
 pub unsafe fn free(block: *mut u8, claim: Claim) -> Option<()> {
-    // SAFETY: as in `allocate`, and the caller's promise.
+    // SAFETY: the caller's promise.
+    unsafe { free_within(Reach::Tiny, block, claim) }
+}
+
+#[inline(always)]
+pub(super) fn allocate_within(reach: Reach, request: Request) -> Option<NonNull<u8>> {
+    // SAFETY: the word is one of the two.
     unsafe {
         with(
-            tls::FREEING_CACHE.get(),
+            tls::ALLOCATING_CACHE.get(),
             #[inline(always)]
-            |heap, cache| heap.try_free(cache, heap.usual_checks(), block as usize, claim, &()),
+            |thread| fast::allocate(thread, reach, request, &()),
         )
     }
 }
 
-/// Resizes, at ordinary alignment. Declines null, and a size of zero.
+/// # Safety
+/// As for `free`.
+#[inline(always)]
+pub(super) unsafe fn free_within(reach: Reach, block: *mut u8, claim: Claim) -> Option<()> {
+    // SAFETY: as in `allocate_within`, and the caller's promise.
+    unsafe {
+        with(
+            tls::FREEING_CACHE.get(),
+            #[inline(always)]
+            |thread| fast::free(thread, reach, (block as usize, claim), &()),
+        )
+    }
+}
+
+/// Resizes a small block, at ordinary alignment. Declines null, and a size of zero.
 ///
 /// # Safety
 /// As for `free`.
 #[inline(always)]
 pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNull<u8>> {
-    // SAFETY: as in `allocate`, and the caller's promise.
+    // SAFETY: as in `allocate_within`, and the caller's promise.
     unsafe {
         with(
             tls::RESIZING_CACHE.get(),
             #[inline(always)]
-            |heap, cache| {
-                heap.try_resize(
-                    cache,
-                    heap.usual_checks(),
-                    (block as usize, claim),
-                    size,
-                    &(),
-                )
-            },
+            |thread| fast::resize(thread, (block as usize, claim), size),
         )
     }
 }

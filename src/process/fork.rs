@@ -99,7 +99,9 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if end_unlocked_fork() {
-        if start::started().is_some() {
+        if let Some(runtime) = start::started() {
+            // SAFETY: a child has one thread. The interrupted call must not speak to the parent's.
+            unsafe { runtime.start_server() };
             put_off(EVERYTHING);
         }
         return;
@@ -154,13 +156,13 @@ fn renew_from_parents_seed(runtime: &Runtime) {
     let _unlocked = runtime.unlock();
     let mut seed = CHILD_SEED.lock();
     renew_shared(runtime, *seed);
+    // SAFETY: a child has one thread.
+    unsafe { runtime.start_server() };
     *seed = runtime.heap.draw_seed();
 }
 
 fn renew_shared(runtime: &Runtime, seed: [u8; 32]) {
     runtime.heap.reseed(seed);
-    // SAFETY: a child has one thread.
-    unsafe { runtime.start_server() };
     runtime.sweeper.inspect(|sweeper| sweeper.start_afresh());
     log::start_afresh();
 }

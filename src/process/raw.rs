@@ -16,6 +16,7 @@ pub use super::trap::{note_new_handler, without_our_handler};
 use super::{failure, history, partition, start, thread};
 use crate::diagnose::{Report, Stats, census, pool_census};
 use crate::heap::Cache;
+use crate::heap::fast::Reach;
 pub use crate::heap::slot::Family;
 pub use crate::heap::{Access, Claim, Request, Totals};
 pub use crate::modes::sites::Caller;
@@ -55,6 +56,9 @@ pub fn checks_families() -> bool {
 /// `None` when memory is exhausted.
 #[inline(always)]
 pub fn allocate(request: Request, caller: &Caller) -> Option<NonNull<u8>> {
+    if let Some(block) = fast::allocate_within(Reach::Offset, request) {
+        return Some(block);
+    }
     let runtime = start::runtime(&BASE)?;
     allocate_in(runtime, partition::assign(runtime, request, caller)?)
 }
@@ -76,8 +80,16 @@ fn allocate_in(runtime: &'static Runtime, request: Request) -> Option<NonNull<u8
 ///
 /// # Safety
 /// If `block` is live, the caller gives it up.
-#[inline(never)]
+#[inline(always)]
 pub unsafe fn free(block: *mut u8, claim: Claim) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        fast::free_within(Reach::Offset, block, claim).unwrap_or_else(|| free_any(block, claim))
+    }
+}
+
+#[inline(never)]
+unsafe fn free_any(block: *mut u8, claim: Claim) {
     if let Some(runtime) = start::runtime(&BASE) {
         history::before_freeing(runtime, block);
         // SAFETY: as in `allocate_in`, and the caller's promise.
@@ -136,12 +148,9 @@ pub fn trim() -> bool {
     with_heap(|runtime, cache| runtime.heap.trim(cache))
 }
 
-/// Verifies the slots that were freed last, and all that a sweep holds.
-pub(super) fn inspect_latest() {
-    with_heap(|runtime, cache| {
-        runtime.heap.inspect_latest(cache);
-        (runtime.sweeper).inspect(|sweeper| sweeper.verify_held(&runtime.heap, cache));
-    });
+/// Verifies the slots that have been freed.
+pub(super) fn inspect_at_exit() {
+    with_heap(|runtime, cache| runtime.heap.inspect_at_exit(cache));
 }
 
 /// Unmaps all that is idle.

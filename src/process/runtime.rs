@@ -4,6 +4,7 @@ use core::ptr::NonNull;
 
 use crate::diagnose::{Journal, Stats, census};
 use crate::heap::crypto::Random;
+use crate::heap::fast::{self, Reach};
 use crate::heap::slot::Witness;
 use crate::heap::space::{Arena, Shield};
 use crate::heap::{Cache, Claim, Heap, Request, Seams};
@@ -55,7 +56,7 @@ impl Runtime {
         let (mut seams, mut server, mut sweeper, mut classifier) =
             (Seams::default(), None, None, None);
         if options.metadata == Metadata::Server {
-            seams.keeper =
+            seams.auditor =
                 Some(*server.insert(Server::new(arena, random.bytes(), &mut seams.rules)?));
         }
         if options.sweep {
@@ -126,6 +127,7 @@ impl Runtime {
             .into_iter()
             .chain(sweepers)
             .chain(self.heap.locks())
+            .chain(self.server.into_iter().flat_map(Server::locks))
     }
 
     /// `None` when memory is exhausted.
@@ -145,11 +147,8 @@ impl Runtime {
         request: Request,
         witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
-        self.heap.with_small_checks(
-            #[inline(always)]
-            // SAFETY: the checks are the heap's.
-            |checks| unsafe { self.heap.try_allocate(cache, checks, request, witness) },
-        )
+        // SAFETY: this reach needs nothing of the heap.
+        unsafe { fast::allocate((&self.heap, cache), Reach::Any, request, witness) }
     }
 
     #[inline(never)]
@@ -182,11 +181,8 @@ impl Runtime {
         claim: Claim,
         witness: &impl Witness,
     ) -> Option<()> {
-        self.heap.with_small_checks(
-            #[inline(always)]
-            // SAFETY: the checks are the heap's, and the caller's promise.
-            |checks| unsafe { self.heap.try_free(cache, checks, address, claim, witness) },
-        )
+        // SAFETY: the caller's promise.
+        unsafe { fast::free((&self.heap, cache), Reach::Any, (address, claim), witness) }
     }
 
     #[inline(never)]
@@ -245,7 +241,7 @@ impl Runtime {
 
     #[inline(always)]
     fn do_chores(&self, cache: &mut Cache) {
-        self.heap.do_chores(cache);
+        cache.do_chores(&self.heap);
         self.sweeper
             .inspect(|sweeper| sweeper.work(&self.heap, cache));
     }

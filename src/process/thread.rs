@@ -45,7 +45,7 @@ fn own() -> *mut Cache {
 /// Lets the fast path use the thread's cache, if it has one and the modes allow.
 pub(super) fn enable_fast_path(runtime: &Runtime) {
     let is_plain = runtime.server.is_none() && runtime.pkey == Key::NONE;
-    if is_plain && runtime.heap.has_usual_checks() && !fork::is_forking() {
+    if is_plain && runtime.heap.has_usual_checks && !fork::is_forking() {
         let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();
         tls::FREEING_CACHE.set(own() as usize);
         // A sweep must see each block that moves.

@@ -103,11 +103,6 @@ impl RawLock {
         }
         true
     }
-
-    #[cfg(test)]
-    pub fn is_awaited(&self) -> bool {
-        self.0.load(Relaxed) == AWAITED
-    }
 }
 
 /// A value that one thread at a time may use.

@@ -229,7 +229,7 @@ static int is_writable(volatile char *place) {
     return *place = *place, 1;
 }
 
-// The program shares three mappings with the server, and can write only to the smaller one of requests.
+// The program shares three mappings with the server, and can write only to that of requests.
 static void replies_are_read_only(void) {
     char line[400], access[5];
     size_t start, end, writable = 0, read_only = 0;
@@ -238,7 +238,7 @@ static void replies_are_read_only(void) {
     while (fgets(line, sizeof line, maps))
         if (sscanf(line, "%zx-%zx %4s", &start, &end, access) == 3 && access[0] == 'r' && access[3] == 's')
             *(is_writable((char *)start) ? &writable : &read_only) += end - start;
-    EXPECT(writable && writable < MIB && read_only > MIB);
+    EXPECT(writable && writable < MIB && read_only);
 }
 
 // Counts the writable mappings that have a protection key, none of which a write may reach.

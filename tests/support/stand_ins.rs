@@ -20,6 +20,25 @@ pub mod atomic {
         look()
     }
 
+    /// Made anew in each run, so it needs nothing of the above.
+    #[derive(Default)]
+    pub struct AtomicU8(loom::sync::atomic::AtomicU8);
+
+    impl AtomicU8 {
+        /// As for `AtomicU32`.
+        pub fn store(&self, value: u8, ordering: Ordering) {
+            self.swap(value, ordering);
+        }
+    }
+
+    impl std::ops::Deref for AtomicU8 {
+        type Target = loom::sync::atomic::AtomicU8;
+
+        fn deref(&self) -> &Self::Target {
+            &self.0
+        }
+    }
+
     impl AtomicU32 {
         pub const fn new(value: u32) -> Self {
             Self(value, Plain::new(None))

@@ -53,7 +53,7 @@ impl Idle {
                 Some(record.hold(&heap.seams))
             },
             (Phase::Retired, _) => None,
-            _ => heap.seams.keeper?.object(record.block().start),
+            _ => heap.seams.auditor?.object(record.block().start),
         }
     }
 }
@@ -195,7 +195,7 @@ impl LargeBlocks {
         let held = idle.hold(heap, record, false)?;
         drop(idle);
         if held.extent.partition != kind.0 {
-            heap.seams.keeper?.object(held.extent.span.start);
+            heap.seams.auditor?.object(held.extent.span.start);
         }
         held.verified(heap, local)
     }

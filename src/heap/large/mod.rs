@@ -22,7 +22,7 @@ pub(crate) use self::record::{Large, Phase};
 use super::cache::Local;
 use super::class::SizeClass;
 use super::seams::{Sealed, Seams};
-use super::slot::{Checks, Depth, State, bytes};
+use super::slot::{Checks, Depth, bytes};
 use super::space::{Cover, Table};
 use super::{Block, Claim, Fault, Heap, Owner, Request};
 use crate::sys::pages::{self, Access, Advice, Span};
@@ -177,16 +177,16 @@ impl LargeBlocks {
     ) -> Option<Held> {
         let _lock = self.lock(heap);
         let (phase, block) = (record.phase(), record.block());
-        let state = match phase {
-            Phase::Live(family) if block.start == address => State::Live(family),
-            Phase::Damaged if block.start == address => State::Damaged,
+        let is_of_family = match phase {
+            Phase::Live(family) if block.start == address => family == claim.family,
+            Phase::Damaged if block.start == address => true,
             _ => {
                 let has_block = !matches!(phase, Phase::Unused | Phase::Ready);
                 heap.refuse(local, has_block.then_some(block), address);
                 return None;
             }
         };
-        if let Some(fault) = claim.objection(block, state, heap.options.strict_delete) {
+        if let Some(fault) = claim.objection(block, is_of_family, heap.options.strict_delete) {
             heap.record(local, fault);
             return None;
         }
@@ -257,7 +257,7 @@ impl LargeBlocks {
     pub fn inspect(&self, heap: &Heap, record: &Large, depth: Depth) -> Option<Fault> {
         let next = |phase| match phase {
             Phase::Live(_) => Some(Phase::Damaged),
-            Phase::Freed if depth >= Depth::Released => Some(Phase::Retired),
+            Phase::Freed if depth >= Depth::Unused => Some(Phase::Retired),
             _ => None,
         };
         let _lock = next(record.phase()).map(|_| self.lock(heap))?;

@@ -4,25 +4,22 @@
 //! As in `bytes`, and the span `is_suitable`.
 
 use core::arch::asm;
-use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::sys::pages::Span;
 
-/// Spans longer than this are suitable.
-static THRESHOLD: AtomicUsize = AtomicUsize::new(usize::MAX);
+static IS_AVAILABLE: AtomicBool = AtomicBool::new(false);
 
 cpufeatures::new!(has_avx2, "avx2");
 
 pub(super) fn detect() {
-    if has_avx2::get() {
-        THRESHOLD.store(128, Relaxed);
-    }
+    IS_AVAILABLE.store(has_avx2::get(), Relaxed);
 }
 
 #[inline(always)]
 pub(super) fn is_suitable(span: Span) -> bool {
-    span.len > THRESHOLD.load(Relaxed)
+    span.len > 128 && IS_AVAILABLE.load(Relaxed)
 }
 
 /// Ends with `vzeroupper`, which changes every vector register.

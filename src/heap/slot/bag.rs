@@ -1,16 +1,20 @@
-//! A bag is a run of equal slots. Its record and their words live in the arena, far from them.
+//! A bag is a run of equal slots. Its record lies in the arena, far from them.
+//!
+//! ```text
+//! | Bag | a state for each slot | unless they are tiny, a place for each | room for a mode |
+//! ```
 
 use core::ops::Range;
+use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 
-use super::{Word, WordCell};
+use super::bytes;
+use super::state::{Filter, State, StateCell};
 use crate::heap::Block;
-use crate::heap::class::{MAX_BAG_BYTES, SizeClass};
-use crate::heap::ledger::{BagId, Enrolment, PoolId};
-use crate::heap::space::Arena;
+use crate::heap::class::{ALIGN, CANARY_LEN, MAX_BAG_BYTES, SizeClass};
+use crate::heap::space::Entry;
 use crate::sys::pages::Span;
-use crate::sys::prefetch;
 
 /// Names a pool. Addresses never pass from one partition to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,143 +31,75 @@ impl PoolKey {
     }
 }
 
-/// A set of the pages of one bag.
-#[derive(Default)]
-pub(crate) struct PageSet([AtomicU64; MAX_BAG_BYTES / 4096 / 64]);
-
-impl PageSet {
-    pub fn has_any(&self, mut pages: Range<usize>) -> bool {
-        pages.any(|page| (self.word_of(page).load(Relaxed) >> (page % 64)) & 1 != 0)
-    }
-
-    pub fn insert(&self, pages: Range<usize>) {
-        pages.for_each(|page| _ = self.word_of(page).fetch_or(1 << (page % 64), Relaxed));
-    }
-
-    pub fn clear(&self) {
-        self.0.iter().for_each(|word| word.store(0, Relaxed));
-    }
-
-    fn word_of(&self, page: usize) -> &AtomicU64 {
-        &self.0[page / 64 % self.0.len()]
-    }
-}
-
-/// A word for each slot follows the record, and after those any room that a mode has asked for.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Bag {
-    start: AtomicUsize,
+    start: usize,
     pub key: PoolKey,
-    id: BagId,
-    pool: PoolId,
-    slot_count: u16,
     is_mapped: AtomicBool,
-    /// Whether its guards are in place, or only drawn.
+    /// Whether its guards are in place, or only chosen.
     pub is_guarded: AtomicBool,
     /// How many of its guards cost mappings.
     pub protected_guards: AtomicU16,
-    /// Of a bag of small slots, a bit for each page that is known to be resident.
-    pub populated: AtomicU16,
-    pub guards: PageSet,
+    /// A bit for each 4 KiB that is ready for blocks: guarded, and in a bag of small slots, resident.
+    pub warm: AtomicU16,
+    /// A bit for each page that is a guard.
+    guards: [AtomicU64; MAX_BAG_BYTES / 4096 / 64],
 }
 
 const _: () = assert!(size_of::<Bag>() == 64);
 
 impl Bag {
-    /// A bag with no address yet, and with `spare` bytes after its words.
-    pub fn new(
-        key: PoolKey,
-        (id, pool): (BagId, PoolId),
-        spare: usize,
-        arena: &Arena,
-    ) -> Option<&'static Self> {
-        let words = key.class.slots_in_bag() * size_of::<WordCell>();
-        let home = arena.allocate(size_of::<Self>() + words + spare)?;
-        // The words are reached by address, since a reference to the record does not cover them.
-        let home = home.as_ptr().expose_provenance() as *mut Self;
-        // SAFETY: `home` is fresh, large enough and aligned.
+    /// The bytes of a record, without a mode's room.
+    #[inline(always)]
+    pub fn record_len(class: SizeClass) -> usize {
+        let places = usize::from(!class.is_tiny()) * class.slots_in_bag();
+        size_of::<Self>() + class.states_len() + places * size_of::<AtomicU32>()
+    }
+
+    /// # Safety
+    /// `home` is aligned, zero for `record_len` bytes, exposed, and the bag's for good.
+    pub unsafe fn new(home: *mut Self, key: PoolKey, start: usize) -> &'static Self {
+        // SAFETY: the caller's promise.
         unsafe {
-            home.write(Self {
-                key,
-                id,
-                pool,
-                slot_count: key.class.slots_in_bag() as u16,
-                ..Self::default()
-            });
-            Some(&*home)
+            ((*home).start, (*home).key) = (start, key);
+            &*home
         }
+    }
+
+    /// Where the bag is, or was before it was unmapped.
+    #[inline(always)]
+    pub fn span(&self) -> Span {
+        let (start, len) = (self.start, self.key.class.bag_len());
+        Span { start, len }
     }
 
     #[inline(always)]
     pub fn slot_count(&self) -> usize {
-        self.slot_count.into()
+        self.key.class.slots_in_bag()
     }
 
     #[inline(always)]
-    pub(super) fn start(&self) -> usize {
-        self.start.load(Relaxed)
+    fn states(&self) -> usize {
+        ptr::from_ref(self).addr() + size_of::<Self>()
     }
 
-    /// The bit of `populated` for `address`.
+    /// Where the room of a mode begins.
     #[inline(always)]
-    pub fn page_bit(address: usize) -> u16 {
-        1 << (address / 4096 % 16)
-    }
-
-    pub fn is_all_populated(&self) -> bool {
-        self.populated.load(Relaxed) == u16::MAX
-    }
-
-    pub fn is_populated(&self, page: Span) -> bool {
-        self.populated.load(Relaxed) & Self::page_bit(page.start) != 0
-    }
-
-    pub fn note_released(&self, pages: Span) {
-        let bits = (pages.pages(4096)).fold(0, |bits, page| bits | Self::page_bit(page.start));
-        self.populated.fetch_and(!bits, Relaxed);
-    }
-
-    /// Where the bag is, or last was.
-    #[inline(always)]
-    pub fn span(&self) -> Span {
-        Span {
-            start: self.start.load(Relaxed),
-            len: self.key.class.bag_len(),
-        }
-    }
-
-    #[inline(always)]
-    pub fn enrolment(&self) -> Enrolment {
-        Enrolment {
-            bag: self.id,
-            pool: self.pool,
-            slots: self.slot_count() as u32,
-            bytes: self.span().len as u32,
-        }
+    pub fn record_end(&self) -> usize {
+        ptr::from_ref(self).addr() + Self::record_len(self.key.class)
     }
 
     pub fn is_mapped(&self) -> bool {
         self.is_mapped.load(Acquire)
     }
 
-    /// Makes an unmapped bag as new, at `start`.
-    ///
     /// # Safety
-    /// Its span there is mapped, and its own until `unsettle`.
-    pub unsafe fn settle(&'static self, start: usize) {
-        let words = self.slots().map(Slot::word);
-        let used = words.filter(|word| word.load() != Word::FRESH);
-        used.for_each(|word| word.publish(Word::FRESH));
-        self.start.store(start, Relaxed);
+    /// It is true, and stays so until the next call.
+    pub unsafe fn set_mapped(&self, is_mapped: bool) {
         self.is_guarded.store(false, Relaxed);
-        self.populated.store(0, Relaxed);
-        self.guards.clear();
-        self.is_mapped.store(true, Release);
-    }
-
-    pub fn unsettle(&self) {
-        self.is_mapped.store(false, Release);
+        self.warm.store(0, Relaxed);
+        self.is_mapped.store(is_mapped, Release);
     }
 
     /// Whether there is memory behind the slots.
@@ -172,36 +108,34 @@ impl Bag {
         self.key.class != SizeClass::EMPTY
     }
 
-    /// `span` is a part of the bag.
-    pub fn has_guard_in(&self, span: Span, page: usize) -> bool {
-        self.guards.has_any(self.pages_in(span, page))
+    /// The bit of `warm` for `address`.
+    #[inline(always)]
+    pub fn warm_bit(address: usize) -> u16 {
+        1 << (address / 4096 % 16)
     }
 
-    /// Where the words are.
-    #[inline(always)]
-    pub fn words(&self) -> Span {
-        Span {
-            start: self as *const Self as usize + size_of::<Self>(),
-            len: self.slot_count() * size_of::<WordCell>(),
-        }
+    /// The word and the bit of `guards` for each page of `span`, which is a part of the bag.
+    fn guard_bits(&self, span: Span, page: usize) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        span.outer_pages(page).pages(page).map(move |it| {
+            let number = (it.start - self.start) >> page.trailing_zeros();
+            (&self.guards[number / 64 % 4], 1 << (number % 64))
+        })
+    }
+
+    pub fn has_guard_in(&self, span: Span, page: usize) -> bool {
+        (self.guard_bits(span, page)).any(|(word, bit)| word.load(Relaxed) & bit != 0)
+    }
+
+    pub fn add_guard(&self, span: Span, page: usize) {
+        (self.guard_bits(span, page)).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
     }
 
     #[inline(always)]
     pub fn slot(&'static self, index: usize) -> Option<Slot> {
+        let class = self.key.class;
         // SAFETY: the index is below the count.
-        (index < self.slot_count()).then(|| unsafe { self.slot_unchecked(index) })
-    }
-
-    /// # Safety
-    /// The bag has a slot `index`.
-    #[inline(always)]
-    pub(super) unsafe fn slot_unchecked(&'static self, index: usize) -> Slot {
-        let span = self.key.class.slots()(self.start(), index);
-        Slot {
-            bag: self,
-            index,
-            span,
-        }
+        (index < self.slot_count())
+            .then(|| unsafe { Slot::new(self, class, index, class.slot_start(self.start, index)) })
     }
 
     pub fn slots(&'static self) -> impl Iterator<Item = Slot> {
@@ -210,45 +144,93 @@ impl Bag {
 
     /// The indices of the slots that `span`, a part of the bag, touches.
     pub fn indices_in(&self, span: Span) -> Range<usize> {
-        self.key.class.index_of(span.start)..self.key.class.index_of(span.end() - 1) + 1
+        self.key.class.locate(span.start).0..self.key.class.locate(span.end() - 1).0 + 1
     }
 
     pub fn slots_in(&'static self, span: Span) -> impl Iterator<Item = Slot> {
         self.indices_in(span).map_while(|index| self.slot(index))
     }
 
-    /// The numbers of the pages that `span`, a part of the bag, touches.
-    pub fn pages_in(&self, span: Span, page: usize) -> Range<usize> {
-        let shift = page.trailing_zeros();
-        let (span, start) = (span.outer_pages(page), self.span().start);
-        (span.start - start) >> shift..(span.end() - start) >> shift
+    /// The slots that pass `filter`, from the group of eight with slot `first`. A state may change
+    /// while it is read.
+    #[inline(always)]
+    pub fn find(&'static self, first: usize, filter: Filter) -> impl Iterator<Item = Slot> {
+        let (class, start, count) = (self.key.class, self.start, self.slot_count());
+        let (mut next_group, mut found) = (first & !7, 0_u64);
+        core::iter::from_fn(move || {
+            while found == 0 {
+                (next_group < count).then_some(())?;
+                // SAFETY: the states fill whole groups.
+                found = filter(unsafe { bytes::load_u64(self.states() + next_group) });
+                (found, next_group) = (found & 0x8080_8080_8080_8080, next_group + 8);
+            }
+            let index = next_group - 8 + found.trailing_zeros() as usize / 8;
+            found &= found - 1;
+            // SAFETY: the index is below the count.
+            (index < count)
+                .then(|| unsafe { Slot::new(self, class, index, class.slot_start(start, index)) })
+        })
+    }
+}
+
+/// Where the latest block of a slot that is not tiny lies: its size, above its offset.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Place(u32);
+
+impl Place {
+    const SIZE_SHIFT: u32 = 14;
+    const OFFSET: u32 = 0x3ff0;
+
+    /// A big block `is_cold` if the slot's pages were not mapped when it was handed out.
+    #[inline(always)]
+    pub fn new(offset: usize, size: usize, is_cold: bool) -> Self {
+        Self((size as u32) << Self::SIZE_SHIFT | offset as u32 | u32::from(is_cold))
+    }
+
+    pub fn is_cold(self) -> bool {
+        self.0 & 1 != 0
     }
 }
 
 /// One slot of one bag. It gives no right to the slot's bytes: the types in `life` do.
 #[derive(Clone, Copy)]
 pub(crate) struct Slot {
-    pub(super) bag: &'static Bag,
+    pub(super) state: &'static StateCell,
     pub(super) index: usize,
-    pub(super) span: Span,
+    pub(super) class: SizeClass,
+    pub(super) start: usize,
 }
 
 impl Slot {
+    /// # Safety
+    /// `bag` is of `class`, and has a slot `index`, which lies at `start`.
+    #[inline(always)]
+    unsafe fn new(bag: &Bag, class: SizeClass, index: usize, start: usize) -> Self {
+        Self {
+            // SAFETY: a state follows the record for each slot.
+            state: unsafe { &*ptr::with_exposed_provenance(bag.states() + index) },
+            index,
+            class,
+            start,
+        }
+    }
+
     /// The slot at `address`, found without reading the bag's record.
     ///
     /// # Safety
-    /// `bag` is of `class`.
+    /// `entry` is that of `address`, and names a bag of `class`.
     #[inline(always)]
-    pub unsafe fn at(bag: &'static Bag, class: SizeClass, address: usize) -> Self {
+    pub unsafe fn at(entry: Entry, class: SizeClass, address: usize) -> Self {
         let (index, offset) = class.locate(address);
-        let (start, len) = (address.wrapping_sub(offset), class.slot_size());
-        let span = Span { start, len };
-        Self { bag, index, span }
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(entry.record(), class, index, address.wrapping_sub(offset)) }
     }
 
     #[inline(always)]
     pub fn bag(self) -> &'static Bag {
-        self.bag
+        let states = ptr::from_ref(self.state).addr() - self.index;
+        // SAFETY: the states follow the record.
+        unsafe { &*ptr::with_exposed_provenance(states - size_of::<Bag>()) }
     }
 
     #[inline(always)]
@@ -257,58 +239,80 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub fn span(self) -> Span {
-        self.span
+    pub fn class(self) -> SizeClass {
+        self.class
+    }
+
+    /// As for its bag, without reading the record.
+    #[inline(always)]
+    pub fn record_end(self) -> usize {
+        ptr::from_ref(self.bag()).addr() + Bag::record_len(self.class)
     }
 
     #[inline(always)]
-    pub fn word(self) -> &'static WordCell {
-        // SAFETY: a slot's index is below its bag's count of words.
-        unsafe { &*(self.bag.words().start as *const WordCell).add(self.index) }
+    pub fn span(self) -> Span {
+        let (start, len) = (self.start, self.class.slot_size());
+        Span { start, len }
+    }
+
+    #[inline(always)]
+    pub fn state(self) -> &'static StateCell {
+        self.state
+    }
+
+    /// `None` for a tiny slot.
+    #[inline(always)]
+    pub(super) fn place_cell(self) -> Option<&'static AtomicU32> {
+        let address = self.bag().states() + self.class.states_len() + 4 * self.index;
+        // SAFETY: in such a bag, a place follows the states for each slot.
+        (!self.class.is_tiny()).then(|| unsafe { &*ptr::with_exposed_provenance(address) })
+    }
+
+    #[inline(always)]
+    pub(super) fn place(self) -> Option<Place> {
+        self.place_cell().map(|cell| Place(cell.load(Relaxed)))
+    }
+
+    /// The caller has made the slot busy.
+    #[inline(always)]
+    pub(super) fn set_place(self, place: Place) {
+        self.place_cell().inspect(|it| it.store(place.0, Relaxed));
+    }
+
+    /// The bits of a state that tell the `size` of a tiny slot's block. They are also where its canary
+    /// ends, in the slot's last 16 bytes.
+    #[inline(always)]
+    pub(super) fn size_bits(size: usize) -> usize {
+        (size + CANARY_LEN - 1) % ALIGN
+    }
+
+    /// The latest block, given the slot's `state`. It lies within the slot, whatever that is.
+    #[inline(always)]
+    pub fn block(self, state: State) -> Block {
+        let (offset, size) = match self.place() {
+            Some(Place(place)) => (place & Place::OFFSET, (place >> Place::SIZE_SHIFT) as usize),
+            None => {
+                let canary_end = self.class.slot_size() - ALIGN + state.size_bits() + 1;
+                (0, canary_end.saturating_sub(CANARY_LEN))
+            }
+        };
+        let start = self.start.wrapping_add(offset as usize);
+        Block { start, size }
     }
 
     /// The slot that lies `distance` slots further on in the bag.
     #[inline(always)]
     pub fn beside(self, distance: isize) -> Option<Self> {
-        let index = self.index.wrapping_add_signed(distance);
-        let start = (self.span.start).wrapping_add_signed(distance * self.span.len as isize);
-        let span = Span { start, ..self.span };
-        (index < self.bag.slot_count()).then_some(Self {
-            index,
-            span,
-            ..self
-        })
+        let (class, index) = (self.class, self.index.wrapping_add_signed(distance));
+        let start = (self.start).wrapping_add_signed(distance * class.slot_size() as isize);
+        // SAFETY: the index is below the count.
+        (index < class.slots_in_bag())
+            .then(|| unsafe { Self::new(self.bag(), class, index, start) })
     }
 
     /// Whether all of the slot lies in its bag, and outside its guards.
     pub fn is_accessible(self, page: usize) -> bool {
-        let is_whole = self.index > 0 && self.span.end() <= self.bag.span().end();
-        is_whole && !self.bag.has_guard_in(self.span, page)
-    }
-
-    /// Starts loading its word, its two ends and its middle.
-    #[inline(always)]
-    pub fn prefetch(self) {
-        prefetch(self.word() as *const WordCell as usize);
-        prefetch(self.span.start);
-        prefetch(self.span.start + self.span.len / 2);
-        prefetch(self.span.end() - 1);
-    }
-
-    #[inline(always)]
-    pub fn prefetch_neighbours(self) {
-        prefetch(self.word() as *const WordCell as usize);
-        for distance in [-2, -1, 1, 2, 3] {
-            prefetch((self.span.start - 1).wrapping_add_signed(distance * self.span.len as isize));
-        }
-    }
-
-    /// The block that `word` describes.
-    #[inline(always)]
-    pub fn block(self, word: Word) -> Block {
-        Block {
-            start: self.span.start.wrapping_add(word.offset()),
-            size: word.size(),
-        }
+        let is_whole = self.index > 0 && self.span().end() <= self.bag().span().end();
+        is_whole && !self.bag().has_guard_in(self.span(), page)
     }
 }

@@ -53,12 +53,12 @@ pub(crate) unsafe fn store<T>(address: usize, value: T) {
     unsafe { (address as *mut T).write_unaligned(value) }
 }
 
-/// Faults in the page at `address` for writing, and changes no byte, whoever else is using it.
+/// Faults in the page at `address` for writing, and changes no byte. A read would fault twice.
 pub(crate) unsafe fn touch(address: usize) {
     // SAFETY: the caller vouches for the address.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        asm!("lock or byte ptr [{}], 0", in(reg) address, options(nostack));
+        asm!("or byte ptr [{}], 0", in(reg) address, options(nostack));
         #[cfg(target_arch = "aarch64")]
         asm!("ldxrb {0:w}, [{1}]", "stxrb {2:w}, {0:w}, [{1}]", out(reg) _, in(reg) address,
             out(reg) _, options(nostack, preserves_flags));
@@ -153,7 +153,7 @@ pub(crate) unsafe fn wipe(span: Span) {
     #[cfg(target_arch = "aarch64")]
     type Piece = core::arch::aarch64::uint8x16_t;
     #[cfg(target_arch = "x86_64")]
-    if span.len > 64 && avx2::is_suitable(span) {
+    if avx2::is_suitable(span) {
         // SAFETY: the caller vouches for the span.
         return unsafe { avx2::wipe(span) };
     }

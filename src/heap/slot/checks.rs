@@ -9,17 +9,17 @@
 //!
 //! # Safety
 //! Every function needs its slot or `room`, and the byte before a slot, to be accessible. Those
-//! that write need it to be `Busy`.
+//! that write need it to be busy.
 
 use core::ops::Range;
 
 use super::bytes::{self, load_u8, load_u64, store};
-use super::{Slot, State, Word};
+use super::{History, Slot, State};
 use crate::heap::class::{ALIGN, BIG_SLOT, CANARY_LEN, SizeClass, footprint};
 use crate::heap::crypto::{Mac, MacKey, Tag};
 use crate::heap::{Block, Fault, FaultKind};
-use crate::settings::{OnError, Options, Wipe};
-use crate::sys::pages::{Span, round_up};
+use crate::settings::{Options, Wipe};
+use crate::sys::pages::{self, Span, round_up};
 
 /// How much of a slot to read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,8 +28,6 @@ pub(crate) enum Depth {
     Glance,
     /// All of it.
     Whole,
-    /// Even if its pages were released, and must be faulted in.
-    Released,
     /// Even if it never had a block.
     Unused,
 }
@@ -49,17 +47,16 @@ pub(crate) struct Mark {
     value: u64,
 }
 
-/// The checks for one kind of slot.
+/// The checks for the slots of one class.
 #[derive(Clone, Copy)]
 pub(crate) struct Checks<'a> {
+    pub class: SizeClass,
     mac: Mac<'a>,
     canary: bool,
     /// Whether all of a slot is zero but its block, canary and mark.
     pub wipe: bool,
     marking: Marking,
     pub big: bool,
-    /// Whether an inspector's pin keeps a slot from being handed out.
-    pub heeds_pins: bool,
 }
 
 impl<'a> Checks<'a> {
@@ -68,6 +65,7 @@ impl<'a> Checks<'a> {
         let (big, has_bytes) = (class.is_big(), class != SizeClass::EMPTY);
         let wipe = options.wipe == Wipe::All || (options.wipe == Wipe::Small && !big);
         Self {
+            class,
             mac: key.mac(),
             canary: options.canary && has_bytes,
             wipe: wipe && has_bytes,
@@ -78,9 +76,6 @@ impl<'a> Checks<'a> {
                 _ => Marking::None,
             },
             big,
-            // A program may protect a big block's pages under the inspector. And one that runs on
-            // after a report must not get a slot that is being retired.
-            heeds_pins: big || options.on_error == OnError::Log,
         }
     }
 
@@ -100,16 +95,23 @@ impl<'a> Checks<'a> {
     /// # Safety
     /// The MAC of `key` `is_fastest`.
     #[inline(always)]
-    pub unsafe fn usual(key: &'a MacKey, options: &Options) -> Self {
+    pub unsafe fn usual(key: &'a MacKey, class: SizeClass) -> Self {
         Self {
+            class,
             // SAFETY: the caller's promise.
             mac: unsafe { key.fastest_mac() },
             canary: true,
             wipe: true,
             marking: Marking::None,
             big: false,
-            heeds_pins: options.on_error == OnError::Log,
         }
+    }
+
+    /// The same slot, which is of this class, with whatever the compiler knows of that.
+    #[inline(always)]
+    pub unsafe fn own(self, slot: Slot) -> Slot {
+        let class = self.class;
+        Slot { class, ..slot }
     }
 
     #[inline(always)]
@@ -130,8 +132,8 @@ impl<'a> Checks<'a> {
         Self::canary_from(self.tag(address))
     }
 
-    /// The first byte is never zero or ASCII, so text that runs over always changes it. The last is
-    /// zero, so a string that is read too far ends there.
+    /// Seven secret bytes and a zero. The first is never zero or ASCII, so text that runs over always
+    /// changes it. The zero ends a string that is read too far, and may be the slot's last byte.
     #[inline(always)]
     pub fn canary_from([low, _]: Tag) -> u64 {
         (low >> 8) | 0x80
@@ -142,7 +144,7 @@ impl<'a> Checks<'a> {
     pub unsafe fn arm(self, slot: Slot, block: Block, canary: u64) {
         // SAFETY: both places are inside the slot.
         unsafe {
-            if self.canary && !self.wipe && block.start != slot.span.start {
+            if self.canary && !self.wipe && block.start != slot.start {
                 store(block.start - 1, 0_u8);
             }
             if self.canary {
@@ -176,16 +178,16 @@ impl<'a> Checks<'a> {
     /// zeroes written over zeroes.
     #[inline(always)]
     pub unsafe fn surroundings_are_intact(self, slot: Slot, block: Block, tag: Tag) -> bool {
-        let (used, before) = (footprint(block.size), block.start - slot.span.start);
+        let (used, before) = (footprint(block.size), block.start - slot.start);
         let rest = |start, len| Span { start, len };
-        let after = rest(block.start + used, slot.span.len - used - before);
+        let after = rest(block.start + used, slot.span().len - used - before);
         // SAFETY: every read is inside the slot, or of the byte before it.
         unsafe {
             self.edges_are_intact(block, tag)
                 && (!(self.canary && self.wipe)
                     || (bytes::is_zero_after(block.end() + CANARY_LEN - 1)
-                        && (used == slot.span.len
-                            || (bytes::is_zero_or_empty(rest(slot.span.start, before))
+                        && (slot.class.is_tiny()
+                            || (bytes::is_zero_or_empty(rest(slot.start, before))
                                 && bytes::is_zero_or_empty(after)))))
         }
     }
@@ -193,7 +195,7 @@ impl<'a> Checks<'a> {
     /// All that `surroundings_are_intact` reads around `block`.
     pub fn room(self, slot: Slot, block: Block) -> Span {
         match self.wipe {
-            true => Span::between(slot.span.start.min(block.start - 1), slot.span.end()),
+            true => Span::between(slot.start.min(block.start - 1), slot.span().end()),
             false => Span::between(block.start - 1, block.end() + CANARY_LEN),
         }
     }
@@ -236,8 +238,11 @@ impl<'a> Checks<'a> {
 
     /// Erases a freed block and its canary.
     #[inline(always)]
-    pub unsafe fn erase(self, block: Block) {
-        let (start, len) = (block.start, footprint(block.size));
+    pub unsafe fn erase(self, slot: Slot, block: Block) {
+        let Span { start, len } = match slot.class.is_tiny() {
+            true => slot.span(),
+            false => Span::between(block.start, block.start + footprint(block.size)),
+        };
         // SAFETY: the footprint is inside the slot.
         unsafe {
             match (self.wipe, self.big) {
@@ -245,6 +250,27 @@ impl<'a> Checks<'a> {
                 (true, true) => bytes::wipe_used_pages(Span { start, len }),
                 (false, _) if self.canary => store(block.end(), 0_u64),
                 (false, _) => {}
+            }
+        }
+    }
+
+    /// Zeroes a slot that was damaged, but for its last byte, where the next one's damage may show.
+    pub unsafe fn clear(slot: Slot) {
+        // SAFETY: the bytes are the slot's.
+        unsafe { bytes::wipe_used_pages(Span::between(slot.start, slot.span().end() - 1)) }
+    }
+
+    /// A slot's last byte is also the byte before the next one's block. For a program that carries on,
+    /// this zeroes it again, or its damage would be blamed on the other slot too.
+    pub unsafe fn mend_borders(slot: Slot, fault: &Fault) {
+        for border in [slot.start - 1, slot.span().end() - 1] {
+            if fault
+                .changed
+                .as_ref()
+                .is_some_and(|it| it.contains(&border))
+            {
+                // SAFETY: the byte has just been read, and no block ever covers it.
+                unsafe { store(border, 0_u8) };
             }
         }
     }
@@ -258,7 +284,7 @@ impl<'a> Checks<'a> {
         }
         let [_, high] = tag();
         // A length that is the same for all of a class keeps the branches predictable.
-        let (mut start, mut len) = (slot.span.start, slot.span.len - CANARY_LEN);
+        let (mut start, mut len) = (slot.start, slot.span().len - CANARY_LEN);
         if self.marking == Marking::OneWord {
             let bytes = round_up(block.size, 8);
             let words = bytes.min(if self.big {
@@ -275,30 +301,35 @@ impl<'a> Checks<'a> {
         Some(Mark { span, value })
     }
 
-    /// The mark that a vacant slot holds.
     #[inline(always)]
-    pub fn mark_in(self, slot: Slot, word: Word) -> Option<Mark> {
-        let block = slot.block(word);
-        match word.state() {
-            State::Free => self.mark_of(slot, block, || self.tag(block.start)),
-            _ => None,
-        }
+    pub fn has_marks(self) -> bool {
+        self.marking != Marking::None
     }
 
-    /// As `mark_in`, but reads the slot's word only if it can have a mark.
+    /// The mark that a vacant slot holds.
     #[inline(always)]
-    pub fn mark_now_in(self, slot: Slot) -> Option<Mark> {
-        (self.marking != Marking::None).then(|| self.mark_in(slot, slot.word().load()))?
+    pub fn mark_in(self, slot: Slot, state: State) -> Option<Mark> {
+        (self.has_marks() && state.history() == Some(History::Freed)).then_some(())?;
+        let block = slot.block(state);
+        self.mark_of(slot, block, || self.tag(block.start))
+    }
+
+    /// Comes before a vacant slot is read whole. One call maps the pages that a big one lacks.
+    #[inline(always)]
+    pub fn expect_reading(self, slot: Slot, state: State) {
+        if self.big && self.wipe && state.history() != Some(History::Freed) {
+            pages::populate_for_reading(slot.span().outer_pages(4096));
+        }
     }
 
     /// Detects writes after free. Misses a write of zeroes that misses the mark, and without
     /// `wipe`, any write that does.
     #[inline(always)]
-    pub unsafe fn vacancy_is_intact(self, slot: Slot, mark: Option<Mark>, depth: Depth) -> bool {
+    pub unsafe fn vacancy_is_intact(self, slot: Span, mark: Option<Mark>, depth: Depth) -> bool {
         // SAFETY: every read is inside the slot.
         unsafe {
             let Some(Mark { span, value }) = mark else {
-                return !self.wipe || bytes::is_zero(slot.span);
+                return !self.wipe || bytes::is_zero(slot);
             };
             if self.marking == Marking::EveryWord {
                 return bytes::is_filled(span, value) && (!self.wipe || load_u64(span.end()) == 0);
@@ -311,25 +342,25 @@ impl<'a> Checks<'a> {
                     || (self.big && depth == Depth::Glance)
                     || (beside(span.start, pieces.start)
                         && beside(span.end(), span.end())
-                        && bytes::is_zero_or_empty(Span::between(slot.span.start, pieces.start))
-                        && bytes::is_zero_or_empty(Span::between(pieces.end(), slot.span.end()))))
+                        && bytes::is_zero_or_empty(Span::between(slot.start, pieces.start))
+                        && bytes::is_zero_or_empty(Span::between(pieces.end(), slot.end()))))
         }
     }
 
-    /// The check that suits a slot which is vacant or live, as `word` says.
+    /// The check that suits a slot which is vacant or live, as `state` says.
     #[inline(always)]
-    pub unsafe fn slot_is_intact(self, slot: Slot, word: Word, depth: Depth) -> bool {
-        let block = slot.block(word);
+    pub unsafe fn slot_is_intact(self, slot: Slot, state: State, depth: Depth) -> bool {
+        let block = slot.block(state);
         let is_brief = depth == Depth::Glance && self.big && self.marking == Marking::EveryWord;
         // SAFETY: the caller's promise.
         unsafe {
-            match word.is_vacant() {
-                true => match self.mark_in(slot, word) {
+            match !state.is_in_use() {
+                true => match self.mark_in(slot, state) {
                     Some(Mark { span, value }) if is_brief => {
                         let end = span.end().min(block.start + BIG_SLOT);
                         bytes::is_filled(Span::between(block.start.min(end), end), value)
                     }
-                    mark => self.vacancy_is_intact(slot, mark, depth),
+                    mark => self.vacancy_is_intact(slot.span(), mark, depth),
                 },
                 false if depth == Depth::Glance => {
                     self.edges_are_intact(block, self.tag(block.start))
@@ -341,18 +372,18 @@ impl<'a> Checks<'a> {
 
     /// Says what changed in a slot whose vacancy is not intact.
     #[cold]
-    pub unsafe fn describe_vacancy(self, slot: Slot, word: Word) -> Fault {
-        let Mark { span, value } = self.mark_in(slot, word).unwrap_or_default();
+    pub unsafe fn describe_vacancy(self, slot: Slot, state: State) -> Fault {
+        let Mark { span, value } = self.mark_in(slot, state).unwrap_or_default();
         let expected = |address: usize| match span.contains(address) {
             true => value.to_le_bytes()[address % 8],
             false => 0,
         };
-        let checked = if self.wipe { slot.span } else { span };
+        let checked = if self.wipe { slot.span() } else { span };
         let checked = checked.start..checked.end();
         // SAFETY: the range is inside the slot.
         let changed = unsafe { changes(checked.clone(), expected) }.unwrap_or(checked);
-        match word.has_block() {
-            true => Fault::damage(FaultKind::WriteAfterFree, changed, Some(slot.block(word))),
+        match state.has_block() {
+            true => Fault::damage(FaultKind::WriteAfterFree, changed, Some(slot.block(state))),
             // Only a write that left some other block can have come here.
             false => Fault::damage(FaultKind::Overflow, changed, None),
         }

@@ -1,36 +1,39 @@
 //! The life of a slot, as values that can only be moved.
 //!
 //! ```text
-//! ledger -> Vacant -> Ready -> (the program's block) -> Live -> Vacant -> ledger
+//! its bag -> Vacant -> Ready -> (the program's block) -> Live -> Vacant -> its bag
 //! ```
 //!
 //! Each step makes its own checks, so no path can skip one. Whoever has one of these values has the
 //! slot, and its bag stays mapped meanwhile. Dropping one loses the slot for good.
 
 use core::num::NonZeroUsize;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
-use super::{Bag, Checks, Depth, Family, PoolKey, Slot, State, Word, bytes};
+use super::bag::Place;
+use super::state::StateCell;
+use super::{Checks, Depth, Family, History, PoolKey, Slot, State, bytes};
 use crate::heap::class::{ALIGN, MAX_SMALL, SizeClass, margins};
 use crate::heap::crypto::Tag;
-use crate::heap::ledger::Loan;
-use crate::heap::space::Stack;
+use crate::heap::space::{AddressMap, Stack};
 use crate::heap::{Block, Claim, Fault, Request};
-use crate::sys;
 use crate::sys::pages::{self, Span};
+use crate::sys::{self, prefetch};
 
-/// Who has a slot.
+/// From this size up, one call maps a slot's untouched pages for less than their faults cost.
+const WORTH_POPULATING: usize = 16 << 10;
+
+/// What a slot holds, as far as a witness cares.
 #[derive(Clone, Copy)]
-pub(crate) enum Custody {
-    Ledger,
-    /// It is lent and vacant.
-    Pool(Word),
-    Program(Word),
+pub(crate) enum Tenancy {
+    /// With its last block, if it had one.
+    Vacant(Option<Block>),
+    Live(Block),
 }
 
-/// Is told of each change of hands, before anything is written to the slot.
+/// Is told of each change of a slot's tenancy, before anything is written to the slot.
 pub(crate) trait Witness {
-    fn observe(&self, slot: Slot, key: PoolKey, from: Custody, to: Custody);
+    fn observe(&self, slot: Slot, key: PoolKey, from: Tenancy, to: Tenancy);
 
     /// It will soon be told of `slot`.
     #[inline(always)]
@@ -39,93 +42,80 @@ pub(crate) trait Witness {
 
 impl Witness for () {
     #[inline(always)]
-    fn observe(&self, _: Slot, _: PoolKey, _: Custody, _: Custody) {}
+    fn observe(&self, _: Slot, _: PoolKey, _: Tenancy, _: Tenancy) {}
 }
 
-/// A slot that the ledger has lent, and that has no block.
+/// A slot that has left its bag, and has no block. It is only the slot's address.
 #[repr(transparent)]
 pub(crate) struct Vacant(NonZeroUsize);
 
 impl Vacant {
     /// # Safety
-    /// `bag` has a slot `index`, which is lent, and which nobody else has.
+    /// The slot is pooled, and nobody else has it.
     #[inline(always)]
-    pub unsafe fn new(bag: &'static Bag, index: usize) -> Self {
-        // SAFETY: the bag's address is not zero, and is below 2^48.
-        Self(unsafe { NonZeroUsize::new_unchecked(((bag as *const Bag as usize) << 16) | index) })
+    pub unsafe fn new(slot: Slot) -> Self {
+        // SAFETY: no bag lies at zero.
+        Self(unsafe { NonZeroUsize::new_unchecked(slot.start) })
     }
 
     #[inline(always)]
-    pub fn bag(&self) -> &'static Bag {
-        // SAFETY: the value was made from a bag, and bags last as long as the heap.
-        unsafe { &*((self.0.get() >> 16) as *const Bag) }
+    pub fn address(&self) -> usize {
+        self.0.get()
+    }
+
+    pub fn addresses(all: &[Self]) -> &[usize] {
+        // SAFETY: each is only a number.
+        unsafe { &*(ptr::from_ref(all) as *const [usize]) }
     }
 
     #[inline(always)]
-    fn index(&self) -> usize {
-        self.0.get() & 0xffff
-    }
-
-    #[inline(always)]
-    pub fn slot(&self) -> Slot {
-        // SAFETY: the value was made from one of the bag's slots.
-        unsafe { self.bag().slot_unchecked(self.index()) }
-    }
-
-    /// As `slot`, for many slots that are all of `class`.
-    #[inline(always)]
-    pub fn slots_of(class: SizeClass) -> impl Fn(&Self) -> Slot + Copy {
-        let span_of = class.slots();
-        move |vacant| {
-            let (bag, index) = (vacant.bag(), vacant.index());
-            let span = span_of(bag.start(), index);
-            Slot { bag, index, span }
+    pub fn slot(&self, map: AddressMap) -> Slot {
+        // SAFETY: the slot's bag is mapped, so its entry names it and its class.
+        unsafe {
+            let entry = map.get_known(self.address());
+            Slot::at(entry, entry.class(), self.address())
         }
     }
 
+    /// As `slot`, for a loop over one class.
+    ///
+    /// # Safety
+    /// The slot is of `class`.
     #[inline(always)]
-    pub fn into_loan(self) -> Loan {
-        Loan {
-            bag: self.bag().enrolment().bag,
-            index: self.index() as u32,
-        }
+    pub unsafe fn slot_of(&self, map: AddressMap, class: SizeClass) -> Slot {
+        // SAFETY: as in `slot`, and the caller's promise.
+        let slot = unsafe { Slot::at(map.get_known(self.address()), class, self.address()) };
+        let start = self.address();
+        Slot { start, ..slot }
     }
 }
 
-/// A slot that has been drawn, with the address and the canary of its next block.
+/// A slot that has been drawn, with the offset and the canary of its next block.
 pub(crate) struct Ready {
     vacant: Vacant,
-    address: usize,
+    state: &'static StateCell,
     canary: u64,
     offset: u32,
-    slot_size: u32,
+    index: u32,
 }
 
 impl Ready {
-    /// Gets slots of `class` ready, each for a block at the `offset` chosen for it.
+    /// Starts loading the slot too.
+    ///
+    /// # Safety
+    /// `slot` is that of `vacant`, and `checks` are its own.
     #[inline(always)]
-    pub fn prepare(
-        list: &mut Stack<Self>,
-        slots: impl Iterator<Item = Vacant>,
-        (class, checks): (SizeClass, Checks),
-        mut offset: impl FnMut(Span) -> usize,
-    ) {
-        let slot_of = Vacant::slots_of(class);
-        list.extend(slots.map(
-            #[inline(always)]
-            |vacant| {
-                let slot = slot_of(&vacant);
-                let offset = offset(slot.span);
-                let address = slot.span.start + offset;
-                Self {
-                    vacant,
-                    address,
-                    canary: checks.canary(address),
-                    offset: offset as u32,
-                    slot_size: slot.span.len as u32,
-                }
-            },
-        ));
+    pub unsafe fn new(vacant: Vacant, slot: Slot, checks: Checks, offset: usize) -> Self {
+        prefetch(slot.start);
+        prefetch(slot.span().end() - 1);
+        prefetch(ptr::from_ref(slot.state).addr());
+        Self {
+            vacant,
+            state: slot.state,
+            canary: checks.canary(slot.start + offset),
+            offset: offset as u32,
+            index: slot.index as u32,
+        }
     }
 
     pub fn into_vacant(self) -> Vacant {
@@ -137,83 +127,103 @@ impl Ready {
         &self.vacant
     }
 
-    #[inline(always)]
-    pub fn slot(&self) -> Slot {
-        let (start, len) = (self.address - self.offset as usize, self.slot_size as usize);
-        Slot {
-            bag: self.vacant.bag(),
-            index: self.vacant.index(),
-            span: Span { start, len },
-        }
-    }
-
     /// Verifies the last slot of `list`, and puts a block in it. `None`, with nothing changed, if
-    /// there is none, or if it is damaged, retired or being inspected.
+    /// there is none, or if it is damaged, lost or pinned.
     ///
     /// # Safety
-    /// The slots are of the pool `key`, whose `checks` these are. The block fits at its address.
+    /// The slots are of the request's pool, whose `checks` these are. The block fits at its offset.
     #[inline(always)]
     pub unsafe fn hand_out(
         list: &mut Stack<Self>,
-        key: PoolKey,
         checks: Checks,
         request: Request,
         witness: &impl Witness,
     ) -> Option<NonNull<u8>> {
+        let (class, partition) = (checks.class, request.partition);
+        let slot_of = |ready: &Self| Slot {
+            state: ready.state,
+            index: ready.index as usize,
+            class,
+            start: ready.vacant.address(),
+        };
         let ready = list.last()?;
-        let slot = ready.slot();
-        let (start, size, canary) = (ready.address, request.size, ready.canary);
-        let (block, word) = (Block { start, size }, slot.word().load());
-        let mark = checks.mark_in(slot, word);
-        // Reading an unused big slot would cost a page fault for each page.
-        let must_verify = !checks.big || word.has_block() || request.zeroed;
-        if checks.big && checks.wipe && must_verify && word.state() == State::Fresh {
-            pages::populate_for_reading(slot.span.outer_pages(4096));
+        let (slot, canary, size) = (slot_of(ready), ready.canary, request.size);
+        let offset = usize::from(!class.is_tiny()) * ready.offset as usize;
+        let (start, state) = (slot.start + offset, slot.state.load());
+        if !state.is_pooled() {
+            return None;
         }
-        // SAFETY: the slot is lent to the list, and is written only once it is `Busy`.
+        // No block has been in an unused slot, and reading a big one would fault in every page.
+        let is_cold = checks.big && !state.has_block() && !request.zeroed;
+        let mark = checks.mark_in(slot, state);
+        // SAFETY: the list has the slot, which is written only once it is busy.
         unsafe {
-            if !word.is_vacant()
-                || (must_verify && !checks.vacancy_is_intact(slot, mark, Depth::Whole))
-            {
-                return None;
+            if !is_cold {
+                checks.expect_reading(slot, state);
+                checks
+                    .vacancy_is_intact(slot.span(), mark, Depth::Whole)
+                    .then_some(())?;
             }
-            if !checks.heeds_pins {
-                slot.word().seize();
-            } else if !slot.word().claim(word.unpinned()) {
-                return None;
-            }
+            slot.state.acquire(state).then_some(())?;
             list.pop().unwrap_unchecked();
-            // One at a time, so that the loads overlap the program's own work.
-            if let Some(next) = list.last() {
-                next.slot().prefetch();
-                witness.foresee(next.slot());
-            }
-            let live = Word::new(State::Live(request.family), start - slot.span.start, size);
-            witness.observe(slot, key, Custody::Pool(word), Custody::Program(live));
-            if let Some(mark) = mark {
-                mark.remove();
-            }
+            list.last().inspect(|next| witness.foresee(slot_of(next)));
+            let (block, last) = (Block { start, size }, state.has_block());
+            let before = Tenancy::Vacant(last.then(|| slot.block(state)));
+            witness.observe(
+                slot,
+                PoolKey { class, partition },
+                before,
+                Tenancy::Live(block),
+            );
+            mark.inspect(|mark| mark.remove());
             if request.zeroed && !checks.wipe {
                 bytes::wipe_used_pages(block.span());
             }
             checks.arm(slot, block, canary);
-            slot.word().publish(live);
+            slot.set_place(Place::new(offset, size, is_cold));
+            (slot.state).publish(State::live(request.family, Slot::size_bits(size)));
             Some(NonNull::new_unchecked(start as *mut u8))
         }
     }
 }
 
-/// A block that has been taken from the program. Its slot is `Busy`.
+/// A block that has been taken from the program. Its slot is busy.
 #[must_use]
 pub(crate) struct Live<'a> {
     checks: Checks<'a>,
     slot: Slot,
-    /// What the slot was, or `Damaged` if it was found so.
-    word: Word,
+    /// What the slot was, or damaged if it was found so.
+    state: State,
+    block: Block,
     tag: Tag,
 }
 
 impl<'a> Live<'a> {
+    /// Takes `block`, if `slot` still holds it and is still in `state`, which is in use and not pinned.
+    #[inline(always)]
+    unsafe fn acquire(checks: Checks<'a>, slot: Slot, state: State, block: Block) -> Option<Self> {
+        // The swap holds up all that follows it, so it comes before the slow part.
+        slot.state.acquire(state).then_some(())?;
+        // A racing free may have come first, and another block after it.
+        if !slot.class.is_tiny() && slot.block(state) != block {
+            slot.state.publish(state);
+            return None;
+        }
+        Some(Self {
+            checks,
+            slot,
+            state,
+            block,
+            tag: checks.tag(block.start),
+        })
+    }
+
+    #[inline(always)]
+    fn is_intact(&self) -> bool {
+        // SAFETY: a live slot is accessible.
+        unsafe { (self.checks).surroundings_are_intact(self.slot, self.block, self.tag) }
+    }
+
     /// Takes the block at `address` if it is as claimed and undamaged. Otherwise changes nothing.
     ///
     /// # Safety
@@ -225,60 +235,59 @@ impl<'a> Live<'a> {
         address: usize,
         claim: Claim,
     ) -> Option<Self> {
-        let word = slot.word().load();
-        let (start, size) = (address, word.size());
-        let is_as_claimed = word.is(State::Live(claim.family)) && claim.agrees_with(size);
-        // The swap holds up all that follows it, so it comes before the slow part.
-        if !is_as_claimed || slot.block(word).start != address || !slot.word().claim(word) {
+        let state = slot.state.load();
+        let block = slot.block(state);
+        if !state.is_live(claim.family) || block.start != address || !claim.agrees_with(block.size)
+        {
             return None;
         }
-        let tag = checks.tag(address);
-        // SAFETY: a live slot is accessible.
-        if !unsafe { checks.surroundings_are_intact(slot, Block { start, size }, tag) } {
-            slot.word().publish(word);
+        // SAFETY: the caller's promise.
+        let live = unsafe { Self::acquire(checks, slot, state, block) }?;
+        if !live.is_intact() {
+            live.restore();
             return None;
         }
-        Some(Self {
-            checks,
-            slot,
-            word,
-            tag,
-        })
+        Some(live)
     }
 
-    /// Takes a block whose slot was `word`, and tells `damaged` of any damage that is new.
+    /// Takes `block` if the slot has not changed since it was seen, and tells `damaged` of any damage
+    /// that is new.
     ///
     /// # Safety
-    /// As for `take_if_sound`, and this thread has made the slot `Busy`.
+    /// As for `take_if_sound`. The slot was seen with `block`, in use and not pinned.
     #[inline(always)]
     pub unsafe fn take(
         checks: Checks<'a>,
-        slot: Slot,
-        mut word: Word,
+        (slot, state, block): (Slot, State, Block),
+        witness: &impl Witness,
         damaged: impl FnOnce(Fault),
-    ) -> Self {
-        let block = slot.block(word);
-        let tag = checks.tag(block.start);
-        // SAFETY: a live slot is accessible.
+    ) -> Option<Self> {
+        // SAFETY: the caller's promise, and a live slot is accessible.
         unsafe {
-            if word.state() != State::Damaged && !checks.surroundings_are_intact(slot, block, tag) {
-                checks
-                    .examine_room(block, checks.room(slot, block))
-                    .map(damaged);
-                word = word.with(State::Damaged);
+            let mut live = Self::acquire(checks, slot, state, block)?;
+            // A record that was tampered with must not decide what is read or erased.
+            live.tell(witness, Tenancy::Live(block));
+            if slot.place().is_some_and(Place::is_cold) && slot.span().len >= WORTH_POPULATING {
+                pages::populate_for_reading(slot.span().outer_pages(4096));
             }
+            if !state.is_damaged() && !live.is_intact() {
+                (checks.examine_room(block, checks.room(slot, block))).map(damaged);
+                live.state = state.damaged();
+            }
+            Some(live)
         }
-        Self {
-            checks,
-            slot,
-            word,
-            tag,
-        }
+    }
+
+    #[inline(always)]
+    fn tell(&self, witness: &impl Witness, next: Tenancy) {
+        let (class, partition) = (self.slot.class, self.slot.bag().key.partition);
+        let key = PoolKey { class, partition };
+        witness.observe(self.slot, key, Tenancy::Live(self.block), next);
     }
 
     #[inline(always)]
     pub fn block(&self) -> Block {
-        self.slot.block(self.word)
+        self.block
     }
 
     #[inline(always)]
@@ -286,49 +295,41 @@ impl<'a> Live<'a> {
         self.slot
     }
 
-    #[inline(always)]
-    pub fn is_damaged(&self) -> bool {
-        self.word.state() == State::Damaged
-    }
-
     /// Gives the block back to the program, as it was.
     #[inline(always)]
     pub fn restore(self) {
-        self.slot.word().publish(self.word);
+        self.slot.state.publish(self.state);
     }
 
     /// Whether a block of `size` can lie where this one does, and would use enough of its slot.
     #[inline(always)]
     pub fn fits(&self, size: usize) -> bool {
-        let (word, len) = (self.word, self.slot.span.len);
+        let (class, slot) = (self.slot.class, self.slot.span());
+        if self.state.is_damaged() || class == SizeClass::EMPTY {
+            return false;
+        } else if class.is_tiny() {
+            return SizeClass::tiny(size) == Some(class);
+        }
         (1..=MAX_SMALL).contains(&size)
-            && word.offset() + size + margins(len).1 <= len
-            && 2 * (size + 2 * ALIGN) >= len
-            && word.size() > 0
-            && !self.is_damaged()
+            && self.block.start + size + margins(slot.len).1 <= slot.end()
+            && 2 * (size + 2 * ALIGN) >= slot.len
     }
 
     /// Resizes the block where it is, if it `fits`.
     #[inline(always)]
     pub fn resize(self, size: usize, witness: &impl Witness) -> Result<NonNull<u8>, Self> {
-        let (slot, word, old) = (self.slot, self.word, self.block());
         if !self.fits(size) {
             return Err(self);
         }
-        let resized = Word::new(State::Live(Family::Malloc), word.offset(), size);
-        witness.observe(
-            slot,
-            slot.bag.key,
-            Custody::Program(word),
-            Custody::Program(resized),
-        );
-        // SAFETY: the slot is `Busy`, holds both footprints, and does not lie at zero.
+        let (slot, new) = (self.slot, Block { size, ..self.block });
+        self.tell(witness, Tenancy::Live(new));
+        // SAFETY: the slot is busy, holds both footprints, and does not lie at zero.
         unsafe {
-            self.checks.disarm(old, size);
-            self.checks
-                .arm(slot, Block { size, ..old }, Checks::canary_from(self.tag));
-            slot.word().publish(resized);
-            Ok(NonNull::new_unchecked(old.start as *mut u8))
+            self.checks.disarm(self.block, size);
+            self.checks.arm(slot, new, Checks::canary_from(self.tag));
+            slot.set_place(Place::new(new.start - slot.start, size, false));
+            (slot.state).publish(State::live(Family::Malloc, Slot::size_bits(size)));
+            Ok(NonNull::new_unchecked(new.start as *mut u8))
         }
     }
 
@@ -336,7 +337,7 @@ impl<'a> Live<'a> {
     /// `to` is another block, of `size` bytes.
     #[inline(always)]
     pub unsafe fn copy_to(&self, to: NonNull<u8>, size: usize) {
-        let (start, len) = (self.block().start, size.min(self.word.size()));
+        let (start, len) = (self.block.start, size.min(self.block.size));
         // SAFETY: both blocks are at least that long.
         unsafe {
             match self.checks.big {
@@ -349,60 +350,41 @@ impl<'a> Live<'a> {
     /// Erases a block that is not damaged, and marks its slot.
     #[inline(always)]
     pub fn take_back(self, witness: &impl Witness) -> Vacant {
-        let mark = self.checks.mark_of(self.slot, self.block(), || self.tag);
-        self.end(
-            State::Free,
-            witness,
-            #[inline(always)]
-            || {
-                if let Some(mark) = mark {
-                    // SAFETY: the slot is `Busy`.
-                    unsafe { mark.write() }
-                }
-            },
-        )
+        self.tell(witness, Tenancy::Vacant(Some(self.block)));
+        // SAFETY: the slot is busy, and then pooled and ours.
+        unsafe {
+            self.checks.erase(self.slot, self.block);
+            let mark = self.checks.mark_of(self.slot, self.block, || self.tag);
+            mark.inspect(|mark| mark.write());
+            self.slot.state.publish(self.state.pooled(History::Freed));
+            Vacant::new(self.slot)
+        }
     }
 
     /// As `take_back`, but gives the slot's pages to the kernel.
     pub fn take_back_and_release(self, page: usize, witness: &impl Witness) -> Vacant {
-        let inner = self.slot.span.inner_pages(page);
-        self.end(State::Fresh, witness, || {
-            // SAFETY: the pages are the slot's alone.
-            _ = unsafe { pages::advise(inner, pages::Advice::Discard) }
-        })
-    }
-
-    #[inline(always)]
-    fn end(self, state: State, witness: &impl Witness, once_erased: impl FnOnce()) -> Vacant {
-        let (slot, word) = (self.slot, self.word);
-        witness.observe(
-            slot,
-            slot.bag.key,
-            Custody::Program(word),
-            Custody::Pool(word),
-        );
-        // SAFETY: the slot is `Busy`, and it stays lent and ours.
+        self.tell(witness, Tenancy::Vacant(Some(self.block)));
+        // SAFETY: as in `take_back`, and the pages are the slot's alone.
         unsafe {
-            self.checks.erase(self.block());
-            once_erased();
-            slot.word().publish(word.with(state));
-            Vacant::new(slot.bag, slot.index)
+            self.checks.erase(self.slot, self.block);
+            _ = pages::advise(self.slot.span().inner_pages(page), pages::Advice::Discard);
+            (self.slot.state).publish(self.state.pooled(History::Released));
+            Vacant::new(self.slot)
         }
     }
 
-    /// Erases a damaged block and nothing around it, where there may be damage still to report.
-    /// The slot is never used again.
-    #[cold]
-    pub fn retire(self) {
-        if self.checks.wipe {
-            // SAFETY: the bytes are the block's.
-            unsafe { bytes::wipe_used_pages(self.block().span()) };
+    /// Clears what a damaged block wrote around itself, if the program is to carry on. Otherwise that
+    /// is left for the core dump, and the slot is lost.
+    #[inline(always)]
+    pub fn mend(self, carries_on: bool) -> Option<Self> {
+        // SAFETY: the slot is busy.
+        unsafe {
+            match (self.state.is_damaged(), carries_on) {
+                (false, _) => {}
+                (true, true) => Checks::clear(self.slot),
+                (true, false) => bytes::wipe_used_pages(self.block.span()),
+            }
         }
-        self.abandon();
-    }
-
-    /// Ends the block without touching its slot, which is never used again.
-    pub fn abandon(self) {
-        self.slot.word().publish(self.word.with(State::Retired));
+        (carries_on || !self.state.is_damaged()).then_some(self)
     }
 }

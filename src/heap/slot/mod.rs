@@ -8,13 +8,13 @@ mod bag;
 pub(crate) mod bytes;
 mod checks;
 mod life;
-mod word;
+pub(crate) mod state;
 
 pub(crate) use bag::{Bag, PoolKey, Slot};
 pub(crate) use checks::{Checks, Depth};
-pub(crate) use life::{Custody, Live, Ready, Vacant, Witness};
-pub use word::Family;
-pub(crate) use word::{State, Word, WordCell};
+pub(crate) use life::{Live, Ready, Tenancy, Vacant, Witness};
+pub use state::Family;
+pub(crate) use state::{History, State};
 
 /// Chooses the quickest way to read and zero bytes.
 pub(crate) fn detect_processor() {

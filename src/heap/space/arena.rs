@@ -110,12 +110,11 @@ impl Arena {
         }
     }
 
-    /// Makes room for the records of a few bags, if it can.
-    pub fn top_up(&self) {
-        let mut chunks = self.0.lock();
-        if chunks.unused.len < GRANULE {
-            chunks.grow(2 * GRANULE);
-        }
+    /// Maps what `allocate` would need for `bytes`.
+    pub fn reserve(&self, bytes: usize) -> Option<()> {
+        self.0
+            .lock()
+            .reserve(round_up(bytes, CACHE_LINE) + CACHE_LINE)
     }
 
     /// Asks for huge pages in later chunks, once they are long enough for that to waste little.
@@ -186,18 +185,23 @@ impl Arena {
 }
 
 impl Chunks {
+    fn reserve(&mut self, bytes: usize) -> Option<()> {
+        if self.unused.len >= bytes {
+            return Some(());
+        }
+        let least = round_up(bytes + CACHE_LINE, GRANULE);
+        // In proportion, since a chunk is never given back, and under a limit the blocks need the room.
+        let usual = match self.mapped {
+            0 => FIRST_CHUNK,
+            mapped => round_up(mapped / 8, GRANULE).min(LARGEST_CHUNK),
+        };
+        self.grow(usual.max(least)).or_else(|| self.grow(least))
+    }
+
     fn carve(&mut self, bytes: usize, align: usize) -> Option<NonNull<u8>> {
         let align = align.max(CACHE_LINE);
         let bytes = round_up(bytes, align);
-        if self.unused.len < bytes + align {
-            let least = round_up(bytes + align + CACHE_LINE, GRANULE);
-            // In proportion, since a chunk is never given back, and under a limit the blocks need the room.
-            let usual = match self.mapped {
-                0 => FIRST_CHUNK,
-                mapped => round_up(mapped / 8, GRANULE).min(LARGEST_CHUNK),
-            };
-            self.grow(usual.max(least)).or_else(|| self.grow(least))?;
-        }
+        self.reserve(bytes + align)?;
         if bytes >= GRANULE {
             // Large tables are used sparsely, so they go at the other end.
             let start = round_down(self.unused.end() - bytes, align);

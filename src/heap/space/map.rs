@@ -4,6 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::{Arena, GRANULE};
+use crate::heap::class::SizeClass;
 use crate::sys::pages::Span;
 
 /// Two levels of this many, and a granule, make 48 bits.
@@ -28,9 +29,18 @@ impl Entry {
         Self((core::ptr::from_ref(record).expose_provenance() << 16) | tags)
     }
 
+    /// # Safety
+    /// The entry has the flag for a `T`.
     #[inline(always)]
-    pub fn record(self) -> usize {
-        self.0 >> 16
+    pub unsafe fn record<T>(self) -> &'static T {
+        // SAFETY: the entry was made from such a record, and records last as the heap does.
+        unsafe { &*core::ptr::with_exposed_provenance(self.0 >> 16) }
+    }
+
+    /// That of a mapped bag, and otherwise the one for empty blocks.
+    #[inline(always)]
+    pub fn class(self) -> SizeClass {
+        SizeClass::numbered(self.0)
     }
 
     #[inline(always)]
@@ -58,9 +68,23 @@ impl AddressMap {
         Some(&unsafe { leaf.as_ref() }?[granule % FAN_OUT])
     }
 
+    /// `None` far from any address that has an owner.
+    #[inline(always)]
+    pub fn find(self, address: usize) -> Option<Entry> {
+        Some(Entry(self.cell(address)?.load(Acquire)))
+    }
+
     #[inline(always)]
     pub fn get(self, address: usize) -> Entry {
-        Entry(self.cell(address).map_or(0, |cell| cell.load(Acquire)))
+        self.find(address).unwrap_or(Entry::NOBODY)
+    }
+
+    /// # Safety
+    /// `address` has an entry.
+    #[inline(always)]
+    pub unsafe fn get_known(self, address: usize) -> Entry {
+        // SAFETY: the caller's promise.
+        Entry(unsafe { self.cell(address).unwrap_unchecked() }.load(Relaxed))
     }
 
     pub fn all(self, span: Span, holds: impl Fn(Entry) -> bool) -> bool {

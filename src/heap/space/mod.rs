@@ -21,5 +21,4 @@ pub(crate) use ring::Ring;
 pub(crate) use stack::Stack;
 pub(crate) use table::Table;
 
-/// The unit in which address space is owned. No supported page is larger.
-pub(crate) const GRANULE: usize = 64 << 10;
+pub(crate) use super::class::GRANULE;

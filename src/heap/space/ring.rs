@@ -94,16 +94,16 @@ impl<T> Ring<T> {
         Ok(())
     }
 
-    /// Gives `item` back if there is no memory for it.
+    /// Adds as many of `items` at the front as there is room for. The others are not read.
     #[inline(always)]
-    pub fn push_front(&mut self, item: T, arena: &Arena) -> Result<(), T> {
-        if self.reserve(1, arena).is_none() {
-            return Err(item);
+    pub fn extend_front(&mut self, items: impl Iterator<Item = T>) {
+        let mut ring = Self { ..*self };
+        for item in items.take(self.capacity - self.len()) {
+            ring.front = ring.front.wrapping_sub(1);
+            // SAFETY: there is room, so the place is unused.
+            unsafe { ring.place(ring.front).write(item) };
         }
-        self.front = self.front.wrapping_sub(1);
-        // SAFETY: there is room, so the place is unused.
-        unsafe { self.place(self.front).write(item) };
-        Ok(())
+        self.front = ring.front;
     }
 
     #[inline(always)]
@@ -118,10 +118,5 @@ impl<T> Ring<T> {
         self.front = self.front.wrapping_add(count);
         // SAFETY: each was written and is read once, while the ring stays borrowed.
         (0..count).map(move |age| unsafe { before.place(before.front.wrapping_add(age)).read() })
-    }
-
-    pub fn newest_first(&self) -> impl Iterator<Item = &T> {
-        // SAFETY: those positions are written.
-        (1..=self.len()).map(|age| unsafe { &*self.place(self.back.wrapping_sub(age)) })
     }
 }

@@ -60,10 +60,15 @@ impl<T> Stack<T> {
     /// Adds as many of `items` as there is room for. The others are not read.
     #[inline(always)]
     pub fn extend(&mut self, items: impl Iterator<Item = T>) {
-        let (place, len) = (self.items, self.len());
-        // SAFETY: each place is below the capacity.
-        let write = |(index, item)| unsafe { place.add(index).write(item) };
-        self.len += (len..self.capacity()).zip(items).map(write).count() as u32;
+        let (mut stack, mut items) = (Self { ..*self }, items);
+        while stack.len < stack.capacity
+            && let Some(item) = items.next()
+        {
+            // SAFETY: the place is below the capacity.
+            unsafe { stack.items.add(stack.len()).write(item) };
+            stack.len += 1;
+        }
+        self.len = stack.len;
     }
 
     #[inline(always)]
@@ -76,9 +81,16 @@ impl<T> Stack<T> {
     /// Removes every item, oldest first.
     #[inline(always)]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = T> {
-        let (items, len) = (self.items, core::mem::take(&mut self.len));
+        self.drain_from(0)
+    }
+
+    /// Removes all but the `first` oldest.
+    #[inline(always)]
+    pub fn drain_from(&mut self, first: usize) -> impl ExactSizeIterator<Item = T> {
+        let (items, len) = (self.items, self.len());
+        self.len = len.min(first) as u32;
         // SAFETY: each was written and is read once, while the stack stays borrowed.
-        (0..len as usize).map(move |index| unsafe { items.add(index).read() })
+        (self.len()..len).map(move |index| unsafe { items.add(index).read() })
     }
 }
 

@@ -50,22 +50,12 @@ impl<T> Table<T> {
         self.entry(index).map(|entry| unsafe { &*entry })
     }
 
-    #[inline]
-    pub fn get_mut(&mut self, index: usize) -> Option<&mut T> {
-        // SAFETY: as in `get`, and the table is borrowed exclusively.
-        self.entry(index).map(|entry| unsafe { &mut *entry })
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         (0..).map_while(|index| self.get(index))
     }
 
     /// Returns the new entry's index.
-    pub fn push(&mut self, value: T, arena: &Arena) -> Option<usize> {
-        // SAFETY: the table is borrowed exclusively.
-        unsafe { self.push_shared(value, arena) }
-    }
-
+    ///
     /// # Safety
     /// No other thread is adding an entry.
     pub unsafe fn push_shared(&self, value: T, arena: &Arena) -> Option<usize> {

@@ -1,68 +1,93 @@
 //! The memory that a program shares with its server. Each half has one writer, and starts as zero.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use core::sync::atomic::{AtomicU32, AtomicU64, fence};
 use core::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use crate::heap::ledger::MAX_SLOTS;
+use crate::heap::Passage;
 use crate::sys::companion::Pulse;
 use crate::sys::shared;
 
-/// There is a line for each book, which one thread at a time uses.
-pub(crate) const LINES: usize = 8;
-pub(super) const RING_WORDS: usize = 4096;
-/// Two for each pool that is served ahead of need: one to take from while the other is filled.
-pub(super) const TRAYS: usize = 32;
-pub(super) const TRAY_SLOTS: usize = 2048;
-/// Either side looks this often before it sleeps, which takes about as long as waking would.
-const SPINS: usize = 2000;
+/// The classes are dealt out among this many rings, which one thread at a time writes to.
+pub(super) const LINES: usize = 8;
+pub(super) const RING_WORDS: u32 = 8192;
 
 /// Written by the program. The server believes none of it.
 pub(super) struct Requests {
     /// The server sleeps on this.
     bell: CachePadded<AtomicU32>,
-    pub lines: [Ring; LINES],
+    pub rings: [Ring; LINES],
 }
 
 pub(super) struct Ring {
-    /// Counts the words of whole messages, and wraps.
+    /// Counts the messages, and wraps.
     pub posted: CachePadded<AtomicU32>,
-    /// Whether the program sleeps on `served`.
-    pub waiting: AtomicBool,
-    words: [AtomicU64; RING_WORDS],
+    words: [AtomicU64; RING_WORDS as usize],
 }
 
-/// Written by the server, which never reads it back. Read-only in the program.
+/// Written by the server, and read-only in the program.
 pub(super) struct Replies {
     pub pulse: Pulse,
     /// Why the server left, as an `Objection`.
     pub objection: AtomicU32,
     /// While the server sleeps, the value of the bell that wakes it. Otherwise zero.
     alarm: CachePadded<AtomicU32>,
-    pub lines: [Counter; LINES],
-}
-
-pub(super) struct Counter {
-    /// Counts the words that were dealt with. What they asked for is in place.
-    pub served: CachePadded<AtomicU32>,
-    pub has_surplus: AtomicBool,
-    /// The bag that the last `Release` or `Dismiss` came to, plus one.
-    pub bag: AtomicU32,
-    pub lent: [AtomicU64; MAX_SLOTS / 64],
-    pub trays: [Tray; TRAYS],
-}
-
-pub(super) struct Tray {
-    pub len: AtomicU32,
-    pub loans: [AtomicU64; TRAY_SLOTS],
+    /// How many messages of each ring it has dealt with.
+    pub served: [CachePadded<AtomicU32>; LINES],
 }
 
 impl Ring {
     #[inline]
     pub fn word(&self, position: u32) -> &AtomicU64 {
-        &self.words[position as usize % RING_WORDS]
+        &self.words[(position % RING_WORDS) as usize]
+    }
+}
+
+/// One slot or large block has left its pool, or come back. It is written as one word, and a word of
+/// zero says nothing.
+#[derive(Clone, Copy)]
+pub(super) struct Message {
+    pub address: usize,
+    pub passage: Passage,
+}
+
+impl Message {
+    #[inline(always)]
+    pub fn pack(self) -> u64 {
+        (self.address as u64) << 1 | u64::from(self.passage == Passage::Out)
+    }
+
+    pub fn unpack(word: u64) -> Option<Self> {
+        let passage = if word & 1 == 1 {
+            Passage::Out
+        } else {
+            Passage::Back
+        };
+        let address = (word >> 1) as usize;
+        (word != 0).then_some(Self { address, passage })
+    }
+}
+
+/// Why a server leaves a program that is still running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Objection {
+    Malformed = 1,
+    NotInUse,
+    InUse,
+    NoMemory,
+}
+
+impl Objection {
+    pub fn explain(code: u32) -> &'static str {
+        match code {
+            0 => "the ledger's server has died",
+            1 => "metadata corruption: the ledger's server was sent a malformed message",
+            2 => "metadata corruption: the ledger's server saw a block freed that was not in use",
+            3 => "metadata corruption: the ledger's server saw a slot drawn that was in use",
+            _ => "the ledger's server has run out of memory",
+        }
     }
 }
 
@@ -83,38 +108,15 @@ impl Channel {
         }
     }
 
-    /// The server's sleep, unless it `has_work`. True if it lasted until `limit`.
-    pub fn sleep(self, limit: Duration, has_work: impl Fn() -> bool) -> bool {
+    /// The server's sleep, unless it `is_needed`.
+    pub fn sleep(self, limit: Duration, is_needed: impl Fn() -> bool) {
         let (bell, alarm) = (&self.requests.bell, &self.replies.alarm);
         let silent = bell.load(Acquire);
         alarm.store(silent.wrapping_add(1).max(1), Relaxed);
         fence(SeqCst);
-        let undisturbed = !has_work() && shared::wait(bell, silent, limit);
-        alarm.store(0, Relaxed);
-        undisturbed
-    }
-}
-
-/// Spinning pays only while both sides have a processor, so each failure makes it rarer.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Patience {
-    failures: u32,
-    turns_to_skip: u32,
-}
-
-impl Patience {
-    /// Whether `is_ready` came true so soon that sleeping would not pay.
-    pub fn spin_until(&mut self, is_ready: impl Fn() -> bool) -> bool {
-        if self.turns_to_skip > 0 {
-            self.turns_to_skip -= 1;
-            return false;
+        if !is_needed() {
+            shared::wait(bell, silent, limit);
         }
-        let ready = (0..SPINS).any(|_| {
-            core::hint::spin_loop();
-            is_ready()
-        });
-        self.failures = if ready { 0 } else { self.failures.min(7) + 1 };
-        self.turns_to_skip = (1 << self.failures) / 4;
-        ready
+        alarm.store(0, Relaxed);
     }
 }

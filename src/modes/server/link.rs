@@ -1,175 +1,196 @@
-//! Starting a server, and finding the one that belongs to this process.
+//! The program's side: starting a server, and telling it of each batch without waiting for an answer.
 
 use core::ptr;
-use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::time::Duration;
 
-use super::channel::{Channel, LINES, Replies, Requests};
-use super::clerk;
-use super::line::{Desk, Line};
+use crossbeam_utils::CachePadded;
+
+use super::channel::{Channel, LINES, Message, Objection, RING_WORDS, Replies, Requests};
+use super::ledger::{self, Ledger};
 use crate::diagnose;
-use crate::heap::crypto::Random;
-use crate::heap::ledger::Book;
-use crate::heap::space::{Arena, GRANULE};
+use crate::heap::class::SizeClass;
+use crate::heap::space::Arena;
 use crate::sys::companion::{self, Berth};
 use crate::sys::pages::{self, Access, Advice, Span, round_up};
-use crate::sys::{Errno, Lock, entropy, shared};
+use crate::sys::{Errno, Lock, RawLock, shared};
 
 const STACK_BYTES: usize = 256 << 10;
+/// How soon a waiting program notices that its server has died.
+const PULSE_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The address space of one connection, which a forked child does not inherit.
-#[derive(Clone, Copy)]
-struct Layout {
+/// The way to this process's server. A forked child maps its own over the same addresses, so it needs
+/// no more address space, and a call that was under way finds everything in place.
+pub(super) struct Link {
     stack: Span,
-    desks: Span,
+    /// A read-only page that says whether this process has a server. The kernel zeroes it in a child,
+    /// so even one that ran no fork handler never speaks to its parent's.
+    flag: Span,
     requests: Span,
     replies: Span,
     mooring: Span,
     whole: Span,
-}
-
-impl Layout {
-    /// Each part has a guard before it. The last is inaccessible itself.
-    #[inline]
-    fn at(start: usize) -> Self {
-        let mut end = start;
-        let mut part = |bytes| {
-            let (start, len) = (end + GRANULE, round_up(bytes, GRANULE));
-            end = start + len;
-            Span { start, len }
-        };
-        Self {
-            stack: part(STACK_BYTES),
-            desks: part(size_of::<[Desk; LINES]>()),
-            requests: part(size_of::<Requests>()),
-            replies: part(size_of::<Replies>()),
-            mooring: part(GRANULE),
-            whole: Span::between(start, end),
-        }
-    }
-
-    /// # Safety
-    /// Both halves are mapped.
-    #[inline]
-    unsafe fn channel(self) -> Channel {
-        // SAFETY: they hold only atomics, for which any bytes are valid.
-        unsafe {
-            Channel {
-                requests: &*(self.requests.start as *const Requests),
-                replies: &*(self.replies.start as *const Replies),
-            }
-        }
-    }
-}
-
-/// The way to this process's server.
-pub(crate) struct Link {
-    /// A read-only page with the start of the `Layout`. The kernel zeroes it in a child, so even
-    /// one that ran no fork handler never speaks to its parent's server.
-    home: Span,
+    /// For each ring, the right to post, and a count of its messages that no other process changes.
+    lines: &'static [CachePadded<(Lock<()>, AtomicU32)>; LINES],
     starting: &'static Lock<()>,
-    arena: &'static Arena,
 }
 
 impl Link {
     /// A link to no server yet.
-    pub fn new(arena: &'static Arena, page: usize) -> Option<Self> {
-        let start = arena.allocate_aligned(page, page)?.as_ptr() as usize;
+    pub fn new(arena: &'static Arena) -> Option<Self> {
+        let (lines, starting) = (
+            arena.keep_array(|_| Default::default())?,
+            arena.keep(Lock::new(()))?,
+        );
+        let page = pages::page_size();
+        let lengths = [
+            STACK_BYTES,
+            1,
+            size_of::<Requests>(),
+            size_of::<Replies>(),
+            1,
+        ];
+        // Each part has a guard before it. The last is inaccessible itself.
+        let lengths = lengths.map(|len| page + round_up(len, page));
+        let len = lengths.iter().sum();
+        let whole = pages::map(arena.guess(len), len, Access::None).ok()?;
+        let mut rest = whole;
+        let [stack, flag, requests, replies, mooring] = lengths.map(|len| {
+            let part = rest.take(len).unwrap_or_default();
+            Span::between(part.start + page, part.end())
+        });
         Some(Self {
-            home: Span { start, len: page },
-            starting: arena.keep(Lock::new(()))?,
-            arena,
+            stack,
+            flag,
+            requests,
+            replies,
+            mooring,
+            whole,
+            lines,
+            starting,
         })
     }
 
-    #[inline]
-    fn start_of_layout(&self) -> &AtomicUsize {
-        // SAFETY: the page lasts as long as the heap.
-        unsafe { &*ptr::with_exposed_provenance(self.home.start) }
+    pub fn line_of(class: SizeClass) -> usize {
+        class.index() % LINES
     }
 
-    /// Line `number`. If this process has no server, one is started, which first runs `recall`.
-    ///
+    pub fn locks(&self) -> impl Iterator<Item = &RawLock> {
+        let lines = self.lines.iter().map(|line| line.0.raw());
+        lines.chain([self.starting.raw()])
+    }
+
     /// # Safety
-    /// No other `Line` of this number exists meanwhile.
+    /// `connect` has been called, in this process or an ancestor.
     #[inline]
-    pub unsafe fn line(&self, number: usize, recall: impl FnOnce(&mut [Book; LINES])) -> Line<'_> {
-        if self.start_of_layout().load(Acquire) == 0 {
-            self.connect(false, recall);
-        }
-        let layout = Layout::at(self.start_of_layout().load(Acquire));
-        // SAFETY: the layout is mapped, zeroes are a valid desk, and the caller has it alone.
+    unsafe fn shared_parts(&self) -> (&AtomicBool, Channel) {
+        // SAFETY: all three are mapped, and hold only atomics.
         unsafe {
-            let desk = &raw mut (*(layout.desks.start as *mut [Desk; LINES]))[number];
-            Line::new(layout.channel(), number, &mut *desk)
+            let requests = &*ptr::with_exposed_provenance(self.requests.start);
+            let replies = &*ptr::with_exposed_provenance(self.replies.start);
+            let is_connected = &*ptr::with_exposed_provenance(self.flag.start);
+            (is_connected, Channel { requests, replies })
         }
     }
 
-    /// Gives this process a new server now, as it may enter a sandbox before it needs one.
-    ///
-    /// # Safety
-    /// No `Line` exists meanwhile.
-    pub unsafe fn renew(&self, recall: impl FnOnce(&mut [Book; LINES])) {
-        self.connect(true, recall);
-    }
-
-    /// Lets this process's server go, if it has one.
-    ///
-    /// # Safety
-    /// No `Line` exists, nor is made before the next `renew`.
-    pub unsafe fn disconnect(&self) {
-        if let start @ 1.. = self.start_of_layout().load(Acquire) {
-            // SAFETY: only lines use the layout.
-            unsafe { pages::unmap(Layout::at(start).whole) };
+    /// Posts at most a batch. If this process has no server, one is started, which first runs `recall`.
+    #[inline]
+    pub fn post(
+        &self,
+        class: SizeClass,
+        messages: impl ExactSizeIterator<Item = Message>,
+        recall: impl FnOnce() -> Option<[Ledger; LINES]>,
+    ) {
+        // SAFETY: a heap is given its server before its first call.
+        let (is_connected, channel) = unsafe { self.shared_parts() };
+        if !is_connected.load(Acquire) {
+            let _starting = self.starting.lock();
+            // SAFETY: until then, every other thread that would post waits for the lock.
+            (!is_connected.load(Acquire)).then(|| unsafe { self.connect(recall) });
         }
+        let line = Self::line_of(class);
+        let (ring, served) = (&channel.requests.rings[line], &channel.replies.served[line]);
+        let (_posting, posted) = (self.lines[line].0.lock(), &self.lines[line].1);
+        let first = posted.load(Relaxed);
+        let end = first.wrapping_add(messages.len() as u32);
+        loop {
+            if !channel.replies.pulse.beats() {
+                let reason = Objection::explain(channel.replies.objection.load(Acquire));
+                diagnose::stop(format_args!("{reason}"));
+            }
+            let seen = served.load(Acquire);
+            if end.wrapping_sub(seen) > RING_WORDS / 2 {
+                channel.wake_server();
+            }
+            if end.wrapping_sub(seen) <= RING_WORDS {
+                break;
+            }
+            shared::wait(served, seen, PULSE_INTERVAL);
+        }
+        for (message, age) in messages.zip(0..) {
+            (ring.word(first.wrapping_add(age))).store(message.pack(), Relaxed);
+        }
+        posted.store(end, Relaxed);
+        ring.posted.store(end, Release);
     }
 
+    /// Gives this process a new server, which first runs `recall`.
+    ///
+    /// # Safety
+    /// No other thread is posting.
     #[cold]
-    fn connect(&self, anew: bool, recall: impl FnOnce(&mut [Book; LINES])) {
-        let _starting = self.starting.lock();
-        if anew {
-            // SAFETY: `renew` knows that no line exists.
-            unsafe { self.disconnect() };
-        } else if self.start_of_layout().load(Acquire) != 0 {
-            return;
-        }
-        if let Err(Errno(errno)) = self.start(recall) {
+    #[inline(never)]
+    pub unsafe fn connect(&self, recall: impl FnOnce() -> Option<[Ledger; LINES]>) {
+        // SAFETY: the caller's promise.
+        if let Err(Errno(errno)) = unsafe { self.start(recall) } {
             diagnose::stop(format_args!(
                 "metadata=server: the ledger's server cannot be started (errno {errno})"
             ));
         }
     }
 
-    fn start(&self, recall: impl FnOnce(&mut [Book; LINES])) -> Result<(), Errno> {
-        let len = Layout::at(0).whole.len;
-        let layout = Layout::at(pages::map(self.arena.guess(len), len, Access::None)?.start);
-        // SAFETY: the layout is new, and `home` is written only under the lock.
+    unsafe fn start(&self, recall: impl FnOnce() -> Option<[Ledger; LINES]>) -> Result<(), Errno> {
+        // SAFETY: the spans are the link's, and only their addresses are relied on.
         unsafe {
-            pages::protect(layout.stack, Access::ReadWrite)?;
-            pages::protect(layout.desks, Access::ReadWrite)?;
-            shared::map(layout.requests, Access::ReadWrite, None)?;
-            shared::map(layout.replies, Access::ReadWrite, None)?;
-            let channel = layout.channel();
+            pages::protect(self.stack, Access::ReadWrite)?;
+            pages::protect(self.flag, Access::ReadWrite)?;
+            shared::map(self.requests, Access::ReadWrite, None)?;
+            shared::map(self.replies, Access::ReadWrite, None)?;
+            let (is_connected, channel) = self.shared_parts();
+            for (line, (ring, served)) in
+                (self.lines.iter()).zip(channel.requests.rings.iter().zip(&channel.replies.served))
+            {
+                if let count @ 1.. = line.1.load(Relaxed) {
+                    ring.posted.store(count, Relaxed);
+                    served.store(count, Relaxed);
+                }
+            }
             let berth = Berth {
-                stack: layout.stack,
-                mooring: layout.mooring,
+                stack: self.stack,
+                mooring: self.mooring,
                 pulse: &channel.replies.pulse,
             };
             companion::start(berth, move |lifeline| {
-                if let Some(arena) = Arena::new(Random::new(entropy::seed()), None) {
-                    let mut books = core::array::from_fn(|_| Book::new(arena));
-                    recall(&mut books);
-                    clerk::run(channel, books, &lifeline);
+                if let Err(objection) = ledger::serve(channel, recall(), &lifeline) {
+                    channel.replies.objection.store(objection as u32, Release);
                 }
             })?;
-            pages::replace(layout.stack, Access::None)?;
-            pages::protect(layout.replies, Access::Read)?;
-            let _ = pages::advise(layout.whole, Advice::KeepFromChildren);
-
-            pages::protect(self.home, Access::ReadWrite)?;
-            let _ = pages::advise(self.home, Advice::ZeroInChildren);
-            self.start_of_layout().store(layout.whole.start, Release);
-            pages::protect(self.home, Access::Read)
+            pages::replace(self.stack, Access::None)?;
+            pages::protect(self.replies, Access::Read)?;
+            let _ = pages::advise(self.mooring, Advice::KeepFromChildren);
+            let _ = pages::advise(self.flag, Advice::ZeroInChildren);
+            is_connected.store(true, Release);
+            pages::protect(self.flag, Access::Read)
         }
+    }
+
+    /// Lets this process's server go.
+    ///
+    /// # Safety
+    /// The link is not used again.
+    pub unsafe fn disconnect(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { pages::unmap(self.whole) };
     }
 }

@@ -8,24 +8,14 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::diagnose;
+use crate::heap::Block;
 use crate::heap::crypto::{Mac, Tag};
-use crate::heap::slot::{Custody, PoolKey, Slot};
-
-/// `None` is for a slot that touches a guard, is never to be used, or whose bag is unmapped.
-#[inline(always)]
-fn code(custody: Option<Custody>) -> u64 {
-    match custody {
-        None => 0,
-        Some(Custody::Ledger) => 1,
-        Some(Custody::Pool(word)) => 2 + u64::from(word.place()),
-        Some(Custody::Program(word)) => 3 + u64::from(word.place()),
-    }
-}
+use crate::heap::slot::{PoolKey, Slot, Tenancy};
 
 /// Where the seal of `slot` is.
 #[inline(always)]
 pub(super) fn address_of(slot: Slot) -> usize {
-    slot.bag().words().end() + slot.index() * size_of::<AtomicU32>()
+    slot.record_end() + slot.index() * size_of::<AtomicU32>()
 }
 
 /// Makes and checks seals. A slot's message has the top bit of one half set, and a digest's depend
@@ -42,20 +32,15 @@ pub(super) struct SlotSeal {
 }
 
 impl Seals<'_> {
-    #[inline(always)]
-    pub fn of(self, slot: Slot) -> SlotSeal {
-        self.as_of(slot, slot.bag().key)
-    }
-
     /// The seal that `slot` has if it is of the pool `key`.
     #[inline(always)]
-    pub fn as_of(self, slot: Slot, key: PoolKey) -> SlotSeal {
+    pub fn of(self, slot: Slot, key: PoolKey) -> SlotSeal {
         let (address, kind) = (
             slot.span().start,
             (slot.span().len << 32) | key.packed() as usize,
         );
         SlotSeal {
-            // SAFETY: every bag has that room after its words, as `Server::new` asked.
+            // SAFETY: every bag has that room in its record, as `Server::new` asked.
             cell: unsafe { &*core::ptr::with_exposed_provenance(address_of(slot)) },
             address,
             secret: self.0.tag(address, !kind),
@@ -72,29 +57,31 @@ impl Seals<'_> {
 }
 
 impl SlotSeal {
-    /// Multiply-add-shift is pairwise independent: under one secret, a seal says nothing of another.
+    /// `None` is for a slot that is skipped. Multiply-add-shift is pairwise independent: under one
+    /// secret, a seal says nothing of another.
     #[inline(always)]
-    fn value(self, custody: Option<Custody>) -> u32 {
+    fn value(self, tenancy: Option<Tenancy>) -> u32 {
+        let place =
+            |block: Block| (block.size << 14 | block.start.wrapping_sub(self.address)) as u64;
+        let code = match tenancy {
+            None => 0,
+            Some(Tenancy::Vacant(None)) => 1,
+            Some(Tenancy::Vacant(Some(block))) => 2 + place(block),
+            Some(Tenancy::Live(block)) => 3 + place(block),
+        };
         let [factor, addend] = self.secret;
-        (factor.wrapping_mul(code(custody)).wrapping_add(addend) >> 32) as u32
+        (factor.wrapping_mul(code).wrapping_add(addend) >> 32) as u32
     }
 
     #[inline(always)]
-    pub fn shows(self, custody: Option<Custody>) -> bool {
-        self.cell.load(Relaxed) == self.value(custody)
+    pub fn shows(self, tenancy: Option<Tenancy>) -> bool {
+        self.cell.load(Relaxed) == self.value(tenancy)
     }
 
     /// The caller has the slot.
     #[inline(always)]
-    pub fn set(self, custody: Option<Custody>) {
-        self.cell.store(self.value(custody), Relaxed);
-    }
-
-    /// Stops the program unless the slot is in the custody of `from`.
-    #[inline(always)]
-    pub fn pass(self, from: Custody, to: Custody) {
-        insist(self.shows(Some(from)), self.address);
-        self.set(Some(to));
+    pub fn set(self, tenancy: Option<Tenancy>) {
+        self.cell.store(self.value(tenancy), Relaxed);
     }
 }
 

@@ -5,7 +5,7 @@
 use super::marks::Marks;
 use crate::heap::slot::{Bag, Vacant};
 use crate::heap::space::{Arena, Stack};
-use crate::heap::{BOOKS, Cache, Heap};
+use crate::heap::{Cache, Heap, readmit};
 
 /// A step ends when it has cost this much. Looking at a mark costs one.
 const STEP_COST: usize = 1 << 19;
@@ -14,18 +14,18 @@ const SLOT_COST: usize = 128;
 const LARGE_COST: usize = STEP_COST / 64;
 
 pub(super) struct GiveBack {
-    /// The next record to look at. After the last book's bags come the large blocks.
-    book: usize,
+    /// The next record to look at. After the bags come the large blocks.
+    is_past_bags: bool,
     record: usize,
     batch: Stack<Vacant>,
 }
 
 impl GiveBack {
     pub fn new(arena: &Arena) -> Option<Self> {
-        let (book, record, mut batch) = (0, 0, Stack::default());
+        let (is_past_bags, record, mut batch) = (false, 0, Stack::default());
         batch.grow_to(64, arena)?;
         Some(Self {
-            book,
+            is_past_bags,
             record,
             batch,
         })
@@ -37,20 +37,16 @@ impl GiveBack {
         while cost < STEP_COST {
             let index = self.record;
             self.record += 1;
-            if self.book < BOOKS {
-                let Some(&bag) = heap.bags_of(self.book).get(index) else {
-                    (self.book, self.record) = (self.book + 1, 0);
-                    continue;
-                };
+            if let Some(&bag) = heap.all_bags().get(index).filter(|_| !self.is_past_bags) {
                 let ((count, held), class) = (self.empty(heap, cache, marks, bag), bag.key.class);
                 bytes += count * class.slot_size();
                 cost += class.slots_in_bag() + count * (SLOT_COST + class.slot_size() / 4);
                 if 2 * held * class.slot_size() >= class.bag_len() {
-                    // SAFETY: only a round ends a hold, and this is the round.
-                    let any =
-                        unsafe { heap.release_held(&mut cache.local, bag, marks.held_in(bag)) };
+                    let any = heap.trim_bag(&mut cache.local, bag);
                     cost += held * if any { class.slot_size() / 4 } else { 8 };
                 }
+            } else if !self.is_past_bags {
+                (self.is_past_bags, self.record) = (true, 0);
             } else if let Some(record) = heap.large_records().get(index) {
                 cost += 16;
                 if marks.take(&record.mark) {
@@ -58,7 +54,7 @@ impl GiveBack {
                     heap.readmit_large(record);
                 }
             } else {
-                (self.book, self.record) = (0, 0);
+                (self.is_past_bags, self.record) = (false, 0);
                 return (bytes, true);
             }
         }
@@ -77,18 +73,20 @@ impl GiveBack {
         let (mut count, mut held) = (0, 0);
         for (index, mark) in marks.of(bag).iter().enumerate() {
             if marks.take(mark) {
-                if let Some(room) = self.batch.room() {
+                if let Some((room, slot)) = self.batch.room().zip(bag.slot(index)) {
                     // SAFETY: the mark stood for the value that `hold_slots` was given.
-                    room.put(unsafe { Vacant::new(bag, index) });
+                    room.put(unsafe { Vacant::new(slot) });
                 }
                 if self.batch.room().is_none() {
-                    heap.readmit_slots(&mut cache.local, &mut self.batch);
+                    // SAFETY: the slots are of the bag.
+                    unsafe { readmit(heap, &mut cache.local, bag.key.class, &mut self.batch) };
                 }
                 count += 1;
             }
             held += usize::from(Marks::is_held(mark));
         }
-        heap.readmit_slots(&mut cache.local, &mut self.batch);
+        // SAFETY: the slots are of the bag.
+        unsafe { readmit(heap, &mut cache.local, bag.key.class, &mut self.batch) };
         (count, held)
     }
 }

@@ -58,12 +58,6 @@ impl Marks {
         mark.load(Acquire) != NOT_HELD
     }
 
-    /// The indices of the slots of `bag` that are held.
-    pub fn held_in(self, bag: &'static Bag) -> impl Iterator<Item = usize> {
-        let marks = self.of(bag).iter().enumerate();
-        marks.filter_map(|(index, mark)| Self::is_held(mark).then_some(index))
-    }
-
     /// Ends the hold on something that is due. False if it is not.
     #[inline(always)]
     pub fn take(self, mark: &AtomicU8) -> bool {
@@ -112,7 +106,7 @@ impl Marks {
     #[inline(always)]
     pub fn of(self, bag: &'static Bag) -> &'static [AtomicU8] {
         let count = bag.slot_count();
-        let first = core::ptr::with_exposed_provenance(bag.words().end() + self.after * count);
+        let first = core::ptr::with_exposed_provenance(bag.record_end() + self.after * count);
         // SAFETY: every bag of this heap has that room after its words, as `new` asked.
         unsafe { core::slice::from_raw_parts(first, count) }
     }

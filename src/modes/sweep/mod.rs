@@ -19,7 +19,7 @@ use self::give_back::GiveBack;
 use self::marks::Marks;
 use self::scan::Scan;
 use crate::diagnose::{Entry, Stats, log};
-use crate::heap::slot::{Depth, Vacant};
+use crate::heap::slot::Vacant;
 use crate::heap::space::{Arena, Stack};
 use crate::heap::{Cache, Gate, Heap, Large, Rules};
 use crate::scan::Scanner;
@@ -71,12 +71,12 @@ pub(crate) struct Sweeper {
 }
 
 impl Gate for Sweeper {
-    fn hold_slots(&self, freed: &mut Stack<Vacant>) {
-        let size = freed.first().map_or(0, |it| it.bag().key.class.slot_size());
+    fn hold_slots(&self, heap: &Heap, freed: &mut Stack<Vacant>) {
+        let size = freed.first().map_or(0, |it| it.slot(heap.map).span().len);
         self.new_weight.fetch_add(freed.len() * size, Relaxed);
         self.held_bytes.fetch_add(freed.len() * size, Relaxed);
         let mut marks = self.marks.lock();
-        for slot in freed.drain().map(|slot| slot.slot()) {
+        for slot in freed.drain().map(|slot| slot.slot(heap.map)) {
             let mark = &marks.of(slot.bag())[slot.index()];
             marks.admit(mark, slot.span());
         }
@@ -167,18 +167,6 @@ impl Sweeper {
         }
     }
 
-    /// Looks for writes to the slots that are held, which no later call may come to verify.
-    pub fn verify_held(&self, heap: &Heap, cache: &mut Cache) {
-        let round = self.round.lock();
-        for bag in heap.bags() {
-            for index in round.marks.held_in(bag) {
-                // SAFETY: the slot is held, and only a round ends that.
-                let slot = unsafe { Vacant::new(bag, index) };
-                heap.inspect(&mut cache.local, &slot, Depth::Released);
-            }
-        }
-    }
-
     /// Does a step of a round, if one is due.
     #[inline]
     pub fn work(&self, heap: &Heap, cache: &mut Cache) {
@@ -209,7 +197,7 @@ impl Sweeper {
         if !pages::would_grant(needed.saturating_sub(heap.mapped_bytes())) {
             return false;
         }
-        heap.empty_lists(cache);
+        cache.empty_lists(heap);
         let mut round = self.round.lock();
         // A round that has begun leaves out what was freed since.
         for _ in 0..1 + usize::from(round.phase != Phase::Resting) {

@@ -58,7 +58,7 @@ impl Reader for Scan<'_> {
             return true;
         };
         let mut slots = slot.bag().slots_in(page);
-        !slot.bag().is_mapped() || !slots.all(|slot| slot.word().load().is_vacant())
+        !slot.bag().is_mapped() || !slots.all(|slot| slot.state().load().history().is_some())
     }
 
     fn read(&mut self, words: &mut [usize]) {

@@ -1,0 +1,117 @@
+//! Judging a slot that other threads may be using.
+//!
+//! A small slot is first read as it is, and is pinned and read again only if it looks wrong. A big one
+//! is always pinned first, since its next owner may protect its pages.
+
+use super::Bins;
+use crate::heap::Fault;
+use crate::heap::slot::{Checks, Depth, History, Slot, State};
+use crate::settings::OnError;
+
+/// False if the slot is plainly intact, or has nothing to check.
+///
+/// # Safety
+/// Its bag stays mapped, and `checks` are its own.
+#[inline(always)]
+pub(in crate::heap) unsafe fn is_suspect(checks: Checks, slot: Slot, depth: Depth) -> bool {
+    let state = slot.state().load();
+    if state.is_damaged() || state.is_busy() {
+        false
+    } else if !state.has_block() {
+        depth == Depth::Unused
+    } else if depth == Depth::Glance && state.history() == Some(History::Released) {
+        false
+    } else {
+        // SAFETY: a small slot that has had a block is accessible while its bag is mapped.
+        checks.big || !unsafe { checks.slot_is_intact(slot, state, depth) }
+    }
+}
+
+impl Bins<'_> {
+    /// The damage to `slot`, if it has any that is new, and is in one of these bins.
+    #[inline(never)]
+    pub fn inspect(&mut self, slot: Slot, depth: Depth) -> Option<Fault> {
+        self.listing(slot.bag())?;
+        // SAFETY: the lock keeps the bag mapped. The slot is held as `state`.
+        unsafe {
+            is_suspect(self.heap.checks(slot.class()), slot, depth).then_some(())?;
+            let state = self.hold(slot)?;
+            let (next, fault) = self.examine(slot, state, depth);
+            slot.state().publish(next);
+            fault
+        }
+    }
+
+    /// Keeps `slot` as it is, unless it is busy or damaged, and returns the state to publish afterwards.
+    ///
+    /// # Safety
+    /// It is in one of these bins, and is not held yet.
+    pub(super) unsafe fn hold(&self, slot: Slot) -> Option<State> {
+        let state = slot.state().load();
+        let is_ours = state.is_in_bag() || state == State::SKIPPED;
+        (is_ours || (!state.is_busy() && !state.is_damaged() && slot.state().pin(state)))
+            .then_some(state)
+    }
+
+    /// Returns the slot's next state, and any damage. Takes a look first, which needs far less stack
+    /// than describing a fault.
+    ///
+    /// # Safety
+    /// The slot is held, and was in `state`.
+    #[inline(always)]
+    pub(super) unsafe fn examine(
+        &mut self,
+        slot: Slot,
+        state: State,
+        depth: Depth,
+    ) -> (State, Option<Fault>) {
+        let (checks, page) = (self.heap.checks(slot.class()), self.heap.page);
+        let can_be_read = match state.is_in_use() {
+            // Programs protect page-aligned blocks, and with them the canary's page.
+            true => !checks.big || !slot.block(state).start.is_multiple_of(page),
+            false => state.has_block() || slot.is_accessible(page),
+        };
+        if !can_be_read || !slot.bag().has_bytes() {
+            return (state, None);
+        } else if !state.is_in_use() && depth != Depth::Glance {
+            checks.expect_reading(slot, state);
+        }
+        // SAFETY: a slot that is held stays accessible.
+        unsafe {
+            match checks.slot_is_intact(slot, state, depth) {
+                true => (state, None),
+                false => self.describe(slot, state),
+            }
+        }
+    }
+
+    /// A vacant slot is repaired if the program is to carry on. Otherwise it is left for the core dump.
+    #[cold]
+    #[inline(never)]
+    unsafe fn describe(&mut self, slot: Slot, state: State) -> (State, Option<Fault>) {
+        let (checks, block) = (self.heap.checks(slot.class()), slot.block(state));
+        let carries_on = self.heap.options.on_error == OnError::Log;
+        // SAFETY: the slot is held, and is written only if it is vacant.
+        unsafe {
+            let fault = match state.is_in_use() {
+                true => checks.examine_room(block, checks.room(slot, block)),
+                false => Some(checks.describe_vacancy(slot, state)),
+            };
+            let Some(mut fault) = fault else {
+                return (state, None);
+            };
+            fault.found_in_passing = true;
+            carries_on.then(|| Checks::mend_borders(slot, &fault));
+            if state.is_in_use() {
+                return (state.damaged(), Some(fault));
+            } else if carries_on {
+                Checks::clear(slot);
+                checks.mark_in(slot, state).inspect(|mark| mark.write());
+            } else if let Some(listing) = self.listing(slot.bag()).filter(|_| state.is_in_bag()) {
+                self.count_out(slot.bag(), listing, 1);
+            }
+            let stays = carries_on || state == State::SKIPPED;
+            (if stays { state } else { state.busy() }, Some(fault))
+        }
+    }
+}

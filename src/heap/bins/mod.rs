@@ -1,0 +1,219 @@
+//! A *bin* lists the bags of one class and partition, by what they have to offer a pool.
+//!
+//! The slots' states are the only record of which are vacant. Bins only count them. The classes are
+//! dealt out among a few locks, and the holder of one also has the right to pin, release and unmap.
+
+#![allow(unsafe_code)]
+
+mod examine;
+mod list;
+mod make;
+mod release;
+
+use core::ptr;
+
+pub(super) use self::examine::is_suspect;
+use self::list::{List, Listing, Tier};
+pub(super) use self::make::warm_up;
+pub(super) use self::release::Urge;
+use super::Heap;
+use super::allowance::Allowance;
+use super::cache::Local;
+use super::class::SizeClass;
+use super::slot::state::IN_BAG;
+use super::slot::{Bag, PoolKey, Vacant};
+use super::space::Directory;
+use crate::sys::{Guard, prefetch};
+
+/// How many locks the bins have between them.
+pub(crate) const STRIPES: usize = 8;
+
+/// What a pool may settle for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Supply {
+    /// Only a full set of candidates.
+    Full,
+    /// Any slot that needs no more address space, even one that has not waited.
+    Whatever,
+}
+
+/// The bins under one lock.
+#[derive(Default)]
+pub(super) struct Stripe {
+    /// For each key, its bags by tier.
+    bins: Directory<[List<0>; Tier::Full as usize]>,
+    /// The sparse, empty and bare bags of all keys.
+    idle: [List<1>; 3],
+    /// The bytes of the first two of those.
+    idle_bytes: usize,
+    allowance: Allowance<{ 16 << 20 }>,
+    /// How many bags have slots out, and the count at which to try again to unmap the bare ones.
+    occupied: usize,
+    retry_at: usize,
+}
+
+/// One stripe, with its lock held.
+pub(super) struct Bins<'a> {
+    heap: &'a Heap,
+    number: usize,
+    stripe: Guard<'a, Stripe>,
+}
+
+impl<'a> Bins<'a> {
+    #[inline]
+    pub fn lock(heap: &'a Heap, class: SizeClass) -> Self {
+        let number = class.index() % STRIPES;
+        let stripe = heap.stripes[number].lock();
+        Self {
+            heap,
+            number,
+            stripe,
+        }
+    }
+
+    pub fn try_lock(heap: &'a Heap, class: SizeClass) -> Option<Self> {
+        let number = class.index() % STRIPES;
+        let stripe = heap.stripes[number].try_lock()?;
+        Some(Self {
+            heap,
+            number,
+            stripe,
+        })
+    }
+
+    /// `None` for a bag that another lock protects, or that is unmapped.
+    #[inline(always)]
+    fn listing(&self, bag: &Bag) -> Option<&'a Listing> {
+        let is_ours = bag.key.class.index() % STRIPES == self.number && bag.is_mapped();
+        // SAFETY: the lock is held, and this folder uses a listing only within a method.
+        is_ours.then(|| unsafe { Listing::of(bag) })
+    }
+
+    /// Borrows up to `most` slots of one bag, lowest first. It is `current` while that has any, which
+    /// keeps a pool's slots together. The caller takes them all.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        local: &mut Local,
+        (key, current): (PoolKey, &mut Option<&'static Bag>),
+        most: usize,
+        supply: Supply,
+    ) -> Option<impl Iterator<Item = Vacant>> {
+        let has_any = |bag: &&Bag| self.listing(bag).is_some_and(|it| it.vacant.get() > 0);
+        let bag = current.filter(has_any);
+        let bag = *current.insert(bag.or_else(|| self.next_bag(local, key, supply))?);
+        let listing = self.listing(bag)?;
+        let count = most.min(listing.vacant.get());
+        self.count_out(bag, listing, count);
+        let slots = bag.find(listing.first_vacant.get(), IN_BAG).take(count);
+        Some(slots.map(|slot| {
+            listing.first_vacant.set(slot.index());
+            slot.state().publish(slot.state().load().moved());
+            // Now they lie in order. They will be drawn in none that the processor could foresee.
+            prefetch(slot.span().start);
+            // SAFETY: the slot was in its bag, which only the holder of the lock takes from.
+            unsafe { Vacant::new(slot) }
+        }))
+    }
+
+    fn count_out(&mut self, bag: &'static Bag, listing: &Listing, count: usize) {
+        self.stripe.occupied += usize::from(listing.out.get() == 0);
+        listing.vacant.update(|vacant| vacant - count);
+        listing.out.update(|out| out + count as u16);
+        listing.sparse_at.set(listing.out.get() / 2);
+        let is_full = listing.vacant.get() == 0;
+        self.file(
+            bag,
+            listing,
+            if is_full { Tier::Full } else { Tier::Reserved },
+        );
+    }
+
+    /// A mapped bag of `key` with a vacant slot.
+    #[inline(never)]
+    fn next_bag(
+        &mut self,
+        local: &mut Local,
+        key: PoolKey,
+        supply: Supply,
+    ) -> Option<&'static Bag> {
+        let bin = self.stripe.bins.entry(key.packed(), self.heap.arena)?;
+        let first_of = |tiers: &[Tier]| tiers.iter().find_map(|&it| bin[it as usize].first);
+        if let Some(bag) = first_of(&[Tier::Partial, Tier::Sparse, Tier::Empty]) {
+            return Some(bag);
+        }
+        let bag = match first_of(&[Tier::Released, Tier::Bare]) {
+            None if supply == Supply::Whatever => return first_of(&[Tier::Reserved]),
+            None => self.map_bag(local, key)?,
+            Some(bag) => bag,
+        };
+        self.stripe.allowance.note_needed(key.class.bag_len());
+        Some(bag)
+    }
+
+    /// Takes back slots of this lock's classes.
+    #[inline]
+    pub fn give(&mut self, local: &mut Local, slots: impl Iterator<Item = Vacant>) {
+        let (map, mut last) = (self.heap.map, None::<(&'static Bag, &Listing)>);
+        for slot in slots.map(|vacant| vacant.slot(map)) {
+            let (bag, state) = (slot.bag(), slot.state().load());
+            if !last.is_some_and(|(last, _)| ptr::eq(last, bag)) {
+                last.inspect(|&(last, listing)| self.refile(last, listing));
+                last = self.listing(bag).map(|listing| (bag, listing));
+            }
+            // A slot that was found damaged is lost.
+            if let Some((_, listing)) = last.filter(|_| state.is_pooled()) {
+                slot.state().publish(state.moved());
+                listing.vacant.update(|vacant| vacant + 1);
+                listing.out.update(|out| out.saturating_sub(1));
+                listing.first_vacant.update(|first| first.min(slot.index()));
+                self.stripe.occupied -= usize::from(listing.out.get() == 0);
+            }
+        }
+        last.inspect(|&(last, listing)| self.refile(last, listing));
+        local.chores.surplus_stripes |= u8::from(self.has_surplus()) << self.number;
+    }
+
+    /// Files a bag to which slots have come back.
+    #[inline(always)]
+    fn refile(&mut self, bag: &'static Bag, listing: &Listing) {
+        let tier = match listing.out.get() {
+            0 => Tier::Empty,
+            _ if listing.vacant.get() == 0 => Tier::Full,
+            out if out <= listing.sparse_at.get() => Tier::Sparse,
+            out if listing.vacant.get() < usize::from(out / 16) => Tier::Reserved,
+            _ => Tier::Partial,
+        };
+        self.file(bag, listing, tier);
+    }
+
+    #[inline(always)]
+    fn file(&mut self, bag: &'static Bag, listing: &Listing, to: Tier) {
+        match listing.tier.replace(to) {
+            // SAFETY: the bag is on the lists of that tier, under this lock.
+            from if from != to => unsafe { self.stripe.relist(bag, from, to) },
+            _ => {}
+        }
+    }
+}
+
+impl Stripe {
+    /// # Safety
+    /// The bag is this stripe's, and is on the lists of `from`.
+    #[inline(never)]
+    unsafe fn relist(&mut self, bag: &'static Bag, from: Tier, to: Tier) {
+        let Some(bin) = self.bins.get_mut(bag.key.packed()) else {
+            return;
+        };
+        let idle = |tier: Tier| (tier as usize).wrapping_sub(Tier::Sparse as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            bin.get_mut(from as usize).map(|list| list.remove(bag));
+            self.idle.get_mut(idle(from)).map(|list| list.remove(bag));
+            bin.get_mut(to as usize).map(|list| list.push(bag));
+            self.idle.get_mut(idle(to)).map(|list| list.push(bag));
+        }
+        let bytes = |tier| usize::from(idle(tier) < 2) * bag.span().len;
+        self.idle_bytes = self.idle_bytes + bytes(to) - bytes(from);
+    }
+}

@@ -4,12 +4,10 @@ use super::Block;
 use crate::sys::pages::Span;
 
 impl Block {
-    #[inline(always)]
     pub(crate) const fn end(self) -> usize {
-        self.start + self.size
+        self.start.wrapping_add(self.size)
     }
 
-    #[inline(always)]
     pub(crate) const fn span(self) -> Span {
         Span::between(self.start, self.end())
     }

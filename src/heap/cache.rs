@@ -35,11 +35,12 @@ pub(crate) struct Cache {
 pub(crate) struct Local {
     pub random: Random,
     pub faults: Faults,
-    /// Whether there is a fault, or the heap's totals have changed, since this was last cleared.
+    /// Whether the heap's totals have changed since this was last cleared.
     pub has_news: bool,
     /// The longest list to keep. Zero for a cache that keeps nothing between calls.
     longest: usize,
-    pub(super) shard: usize,
+    /// For small slots, and for big ones.
+    pub(super) shards: [usize; 2],
     /// Above zero if it found its shard locked in one of its last few exchanges.
     pub(super) contention: u8,
     /// Bytes of slots that left their pools, and are not yet in the heap's total.
@@ -50,14 +51,23 @@ pub(crate) struct Local {
 /// What a call has found, oldest first. The first needs no memory.
 #[derive(Default)]
 pub(crate) struct Faults {
-    first: Option<Fault>,
+    pub(super) first: Option<Fault>,
     later: Stack<Fault>,
 }
 
 impl Faults {
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.first.is_none()
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn add(&mut self, fault: Fault, arena: &Arena) {
+        if self.is_empty() {
+            self.first = Some(fault);
+        } else if let Some(room) = self.later.make_room(arena) {
+            room.put(fault);
+        }
     }
 
     pub fn for_each(mut self, each: impl FnMut(Fault)) {
@@ -68,13 +78,11 @@ impl Faults {
 
 impl Local {
     /// The most slots of `class` that a list of this thread may hold. It may be zero.
-    #[inline]
     pub(super) fn longest_list(&self, class: SizeClass) -> usize {
         (class.slots_in(BATCH_BYTES).max(1)).min(self.longest)
     }
 
     /// How long a list becomes that has run out again. It starts at one, and doubles.
-    #[inline]
     pub(super) fn next_capacity(&self, class: SizeClass, now: usize) -> usize {
         (2 * now).max(1).min(self.longest_list(class))
     }
@@ -95,7 +103,12 @@ impl Local {
 
 impl Cache {
     /// Built in place, since it is longer than some stacks.
-    pub(super) fn new(arena: &Arena, seed: [u8; 32], longest: usize) -> Option<&'static mut Self> {
+    pub(super) fn new(
+        arena: &Arena,
+        seed: [u8; 32],
+        longest: usize,
+        shard: usize,
+    ) -> Option<&'static mut Self> {
         let home = arena.allocate(size_of::<Self>())?.cast::<Self>().as_ptr();
         // SAFETY: `home` is fresh and aligned. Zeroes suit the fields that are not written.
         let cache = unsafe {
@@ -109,7 +122,9 @@ impl Cache {
             (&raw mut (*home).local.faults).write(Faults::default());
             &mut *home
         };
-        cache.local.longest = longest;
+        // Threads that share small slots share cache lines, even if they never meet at the lock.
+        // Pools of big ones cost much memory, so only meeting there spreads threads over them.
+        (cache.local.longest, cache.local.shards) = (longest, [shard, 0]);
         cache.passing.grow_to(longest.max(1), arena)?;
         Some(cache)
     }
@@ -157,19 +172,18 @@ impl Heap {
     /// A cache for a thread to keep.
     #[inline(never)]
     pub fn take_cache(&self) -> Option<&'static mut Cache> {
+        let freed_alone = mem::take(&mut self.common.lock().local.chores.freed_alone);
         let mut caches = self.shared.caches.lock();
-        let (seed, idle) = (caches.seeder.bytes(), caches.idle.pop());
-        let number = caches.made;
+        let (seed, idle, number) = (caches.seeder.bytes(), caches.idle.pop(), caches.made);
         caches.made += usize::from(idle.is_none());
         drop(caches);
-        let Some(cache) = idle else {
-            let cache = Cache::new(self.arena, seed, self.seams.rules.longest_batch)?;
-            // Threads that share a shard share pages, even if they never meet at its lock.
-            cache.local.shard = number % self.shards.all.len();
-            cache.local.chores.walk.bag = cache.local.random.below_wide(self.shared.bags.len());
-            return Some(cache);
-        };
-        cache.local.random.reseed(seed);
+        let longest = self.seams.rules.longest_batch;
+        let cache =
+            idle.or_else(|| Cache::new(self.arena, seed, longest, number % self.shards.all.len()))?;
+        let local = &mut cache.local;
+        local.random.reseed(seed);
+        local.chores.walk.bag = local.random.below_wide(self.shared.bags.len());
+        local.chores.freed_alone = freed_alone;
         Some(cache)
     }
 
@@ -184,14 +198,7 @@ impl Heap {
         faults
     }
 
-    #[cold]
-    #[inline(never)]
     pub(super) fn record(&self, local: &mut Local, fault: Fault) {
-        local.has_news = true;
-        if local.faults.is_empty() {
-            local.faults.first = Some(fault);
-        } else if let Some(room) = local.faults.later.make_room(self.arena) {
-            room.put(fault);
-        }
+        local.faults.add(fault, self.arena);
     }
 }

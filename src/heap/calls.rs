@@ -158,25 +158,27 @@ impl Heap {
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
-        let taken = &mut unsafe { slots::take(self, &mut cache.local, slot, (address, claim)) };
-        let live = taken.as_ref()?;
-        if live.fits(request.size) {
-            return apart(|| taken.take()?.resize(request.size, &self.seams).ok());
-        }
-        let request = request.within(slot.bag().key.partition);
-        let moved = self.allocate(cache, request, purpose.after(live.block(), request));
-        apart(|| {
-            let live = taken.take()?;
-            let Some(moved) = moved else {
-                live.restore();
-                return None;
+        let claimed = (address, claim);
+        // SAFETY: the caller's promise. The new block is another, of that size.
+        unsafe {
+            let old = match slots::resize(self, &mut cache.local, slot, claimed, request.size)? {
+                Ok(block) => return Some(block),
+                Err(old) => old,
             };
-            // SAFETY: the new block is another, of that size.
-            unsafe { live.copy_to(moved, request.size) };
-            slots::free(self, cache, live);
-            Some(moved)
-        })
+            let request = request.within(slot.bag().key.partition);
+            let moved = self.allocate(cache, request, purpose.after(old, request))?;
+            // It was given back meanwhile, since holding it would take stack from the deepest call.
+            let is_moved = apart(|| {
+                let live = slots::take(self, &mut cache.local, slot, claimed)?;
+                live.copy_to(moved, request.size);
+                slots::free(self, cache, live);
+                Some(moved)
+            });
+            if is_moved.is_none() {
+                apart(|| self.free(cache, moved.addr().get(), Claim::MALLOC));
+            }
+            is_moved
+        }
     }
 
     /// Records the fault in freeing `address`, which is not the start of a block in use.

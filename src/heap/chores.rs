@@ -5,12 +5,12 @@
 use core::mem;
 use core::sync::atomic::Ordering::Relaxed;
 
+use super::Heap;
 use super::bins::{Bins, STRIPES, Urge};
 use super::cache::Cache;
 use super::class::{CLASS_COUNT, SizeClass};
 use super::inspect::{self, Walk};
 use super::slot::Depth;
-use super::{Heap, Owner};
 
 /// The heap's clock ticks once in this many calls.
 const CALLS_IN_A_TICK: usize = 1024;
@@ -29,7 +29,7 @@ pub(super) struct Chores {
     pub surplus_stripes: u8,
     /// The class whose freed list the patrol visited last.
     class: usize,
-    /// The last slot that was handed in alone, and so was not verified, until the patrol visits it.
+    /// The last slot that was handed in alone, and so has yet to be verified.
     pub freed_alone: usize,
     /// Each thread walks the whole heap for itself, so that no two need meet.
     pub walk: Walk,
@@ -74,11 +74,7 @@ impl Cache {
             // SAFETY: the list is that of the class, and only small classes have one.
             unsafe { inspect::verify_freed(heap, local, class, &self.freed[class.index()]) };
         }
-        if let Owner::Slot(slot) = heap.owner(mem::take(&mut local.chores.freed_alone)) {
-            inspect::inspect(heap, local, slot, Depth::Whole);
-        }
-        if let Some(fault) = local.chores.walk.advance(heap, PATROL_STEP, Depth::Whole) {
-            heap.record(local, fault);
-        }
+        inspect::inspect_freed_alone(heap, local, Depth::Whole);
+        (local.chores.walk).advance(heap, &mut local.faults, PATROL_STEP, Depth::Whole);
     }
 }

@@ -29,13 +29,12 @@ const FIRST_BIG: usize = 41;
 pub(crate) const MAX_BAG_BYTES: usize = 1 << 20;
 /// Offsets stay within a page, so that a slot's blocks keep to the same few pages.
 const MOST_ROOM: usize = 4096 - 64;
-/// Wide enough that multiplying divides exactly, for any slot of any bag.
-const RECIPROCAL_BITS: u32 = 40;
 
 /// What no option changes about a class.
 #[derive(Clone, Copy)]
 #[repr(align(32))]
 struct Geometry {
+    /// Of the size, in units of 2^-64.
     reciprocal: usize,
     size: u32,
     /// A bag's length is a power of two and its start a multiple of that, so an address alone
@@ -84,7 +83,7 @@ impl Geometry {
         };
         let slots = (bag_len + skew).div_ceil(size) as u32;
         Self {
-            reciprocal: (1 << RECIPROCAL_BITS) / size + 1,
+            reciprocal: usize::MAX / size + 1,
             size: size as u32,
             bag_mask: bag_len as u32 - 1,
             skew: skew as u32,
@@ -95,9 +94,10 @@ impl Geometry {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(Rust, packed(4))]
 pub(crate) struct SizeClass {
     /// Below `CLASS_COUNT`.
-    index: u32,
+    index: usize,
     /// Follows from the index. Where it is a constant, the compiler drops the code for the other kind.
     is_tiny: bool,
 }
@@ -110,8 +110,8 @@ impl SizeClass {
     /// The class that the low bits of `number` name.
     #[inline(always)]
     pub const fn numbered(number: usize) -> Self {
-        let index = (number % CLASS_COUNT) as u32;
-        let is_tiny = index.wrapping_sub(1) < LAST_TINY as u32;
+        let index = number % CLASS_COUNT;
+        let is_tiny = index.wrapping_sub(1) < LAST_TINY;
         Self { index, is_tiny }
     }
 
@@ -119,12 +119,11 @@ impl SizeClass {
     #[inline(always)]
     pub fn tiny(size: usize) -> Option<Self> {
         (size.wrapping_sub(1) < LAST_TINY * ALIGN - CANARY_LEN).then_some(())?;
-        let (index, is_tiny) = ((footprint(size) / ALIGN) as u32, true);
+        let (index, is_tiny) = (footprint(size) / ALIGN, true);
         Some(Self { index, is_tiny })
     }
 
     /// The same class with `is_tiny` as a constant, if that is right.
-    #[inline(always)]
     pub fn known(self, is_tiny: bool) -> Option<Self> {
         (self.is_tiny == is_tiny).then_some(Self { is_tiny, ..self })
     }
@@ -142,11 +141,10 @@ impl SizeClass {
             CLASS_COUNT - 1
         };
         // SAFETY: each way to make a class sees to that.
-        unsafe { core::hint::assert_unchecked(self.index as usize <= most) };
-        self.index as usize
+        unsafe { core::hint::assert_unchecked(self.index <= most) };
+        self.index
     }
 
-    #[inline(always)]
     fn geometry(self) -> &'static Geometry {
         &GEOMETRY[self.index()]
     }
@@ -160,18 +158,15 @@ impl SizeClass {
     }
 
     /// Whether its blocks have no offset.
-    #[inline(always)]
     pub fn is_tiny(self) -> bool {
         self.is_tiny
     }
 
-    #[inline(always)]
     pub fn is_big(self) -> bool {
         self.index() >= FIRST_BIG
     }
 
     /// Whether its slots have memory, and are not big.
-    #[inline(always)]
     pub fn is_small(self) -> bool {
         (1..FIRST_BIG).contains(&self.index())
     }
@@ -180,20 +175,17 @@ impl SizeClass {
         self.geometry().bag_mask as usize + 1
     }
 
-    #[inline(always)]
     pub fn slots_in_bag(self) -> usize {
         self.geometry().slots as usize
     }
 
-    #[inline(always)]
     pub fn states_len(self) -> usize {
         self.geometry().states_len as usize
     }
 
     /// How many slots fit in `bytes`, which are fewer than a bag's.
-    #[inline(always)]
     pub fn slots_in(self, bytes: usize) -> usize {
-        (bytes * self.geometry().reciprocal) >> RECIPROCAL_BITS
+        ((bytes as u128 * self.geometry().reciprocal as u128) >> 64) as usize
     }
 
     /// The number of the slot at `address` in its bag, and how far into the slot that lies.
@@ -208,7 +200,15 @@ impl SizeClass {
         (index, position - index * self.slot_size())
     }
 
+    /// The number of the tiny slot that starts at `address`. What multiplying leaves below the number
+    /// is less than the reciprocal only if there is no remainder.
     #[inline(always)]
+    pub fn tiny_slot_at(self, address: usize) -> Option<usize> {
+        let reciprocal = self.geometry().reciprocal;
+        let product = (address % GRANULE) as u128 * reciprocal as u128;
+        ((product as usize) < reciprocal).then_some((product >> 64) as usize)
+    }
+
     pub fn slot_start(self, bag: usize, index: usize) -> usize {
         (bag + index * self.slot_size()).wrapping_sub(self.geometry().skew as usize)
     }
@@ -225,7 +225,6 @@ impl SizeClass {
 }
 
 /// The bytes that a block and its canary take.
-#[inline(always)]
 pub(crate) const fn footprint(size: usize) -> usize {
     round_up(size + CANARY_LEN, ALIGN)
 }
@@ -299,7 +298,6 @@ impl Classes {
     }
 
     /// How many offsets a block of `class` has to choose from.
-    #[inline]
     pub fn offsets(&self, class: SizeClass) -> usize {
         self.offsets[class.index()].into()
     }
@@ -343,6 +341,8 @@ mod tests {
                 assert_eq!(class.slot_start(7 << 20, index) + offset, address);
                 assert!(offset < class.slot_size());
                 assert!(index < class.slots_in_bag());
+                let whole = (offset == 0).then_some(index);
+                assert!(!class.is_tiny() || class.tiny_slot_at(address) == whole);
             }
         }
     }

@@ -2,14 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use core::mem;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::bins::{Bins, Supply, warm_up};
 use super::cache::{Cache, Local};
 use super::class::{ALIGN, SizeClass, margins};
 use super::shard::Shard;
-use super::slot::{PoolKey, Ready, Vacant};
+use super::slot::{Depth, PoolKey, Ready, Vacant};
 use super::space::Stack;
 use super::{Heap, Passage, inspect};
 use crate::settings::Wipe;
@@ -36,10 +35,13 @@ impl Cache {
         // SAFETY: each list has slots of its own class, and so has a pool.
         unsafe {
             receive(heap, local, class, freed);
-            let mut shard = heap.shards.lock(local);
+            let mut shard = heap.shards.lock(local, class);
             queue(heap, local, &mut shard, class, freed);
             let pool = shard.pool(key, heap)?;
             pool.draw(heap, local, drawn, count, supply);
+            if heap.options.fresh_interval != 0 {
+                pool.freshen(heap, local, drawn);
+            }
             let is_growing = pool.is_growing();
             drop(shard);
             audit(heap, class, Passage::Out, drawn);
@@ -57,6 +59,9 @@ impl Cache {
         let (local, freed) = (&mut self.local, &mut self.freed[class.index()]);
         // SAFETY: each list has slots of the class.
         unsafe {
+            if heap.checks_each_free() {
+                inspect::inspect_around(heap, local, &vacant);
+            }
             if class.is_small() && freed.room().is_none() {
                 self.fetches_around[class.index()] = are_neighbours(heap, freed);
                 hand_in(heap, local, class, freed);
@@ -65,9 +70,10 @@ impl Cache {
             if let Some(room) = freed.room() {
                 room.put(vacant);
             } else if let Some(room) = self.passing.room() {
-                local.chores.freed_alone = vacant.address();
+                let address = vacant.address();
                 room.put(vacant);
                 hand_in(heap, local, class, &mut self.passing);
+                local.chores.freed_alone = address;
             }
         }
     }
@@ -95,7 +101,7 @@ impl Cache {
             unused.extend(ready.drain().map(Ready::into_vacant));
             audit(heap, key.class, Passage::Back, unused);
             local.count_out(heap, -((unused.len() * key.class.slot_size()) as isize));
-            match heap.shards.lock(local).pool(key, heap) {
+            match heap.shards.lock(local, key.class).pool(key, heap) {
                 Some(pool) => pool.take_back_unused(heap, local, unused.drain()),
                 None => Bins::lock(heap, key.class).give(local, unused.drain()),
             }
@@ -130,32 +136,30 @@ unsafe fn prepare(
     ready: &mut Stack<Ready>,
 ) {
     let (first, offsets) = (margins(class.slot_size()).0, heap.classes.offsets(class));
-    // As a local, the list stays in registers.
-    let (map, is_fixed, mut list) = (heap.map, heap.seams.rules.fixed_offsets, mem::take(ready));
+    let (map, is_fixed) = (heap.map, heap.seams.rules.fixed_offsets);
     heap.with_checks(
         class,
         #[inline(always)]
-        |checks| {
-            for vacant in drawn.drain() {
-                // SAFETY: the caller's promise.
-                let slot = unsafe { vacant.slot_of(map, checks.class) };
-                let offset = match checks.class.is_tiny() {
-                    true => 0,
-                    false if is_fixed => {
-                        first + checks.fixed_choice(vacant.address(), offsets) * ALIGN
-                    }
-                    false => first + local.random.below(offsets) * ALIGN,
-                };
-                // SAFETY: the slot is that of `vacant`.
-                unsafe {
+        // SAFETY: the caller's promise, and each slot is that of its `vacant`.
+        |checks| unsafe {
+            ready.extend_with(
+                drawn.drain(),
+                #[inline(always)]
+                |vacant| {
+                    let slot = vacant.slot_of(map, checks.class);
+                    let offset = match checks.class.is_tiny() {
+                        true => 0,
+                        false if is_fixed => {
+                            first + checks.fixed_choice(vacant.address(), offsets) * ALIGN
+                        }
+                        false => first + local.random.below(offsets) * ALIGN,
+                    };
                     warm_up(heap, &mut local.random, slot, is_growing);
-                    list.room()
-                        .map(|room| room.put(Ready::new(vacant, slot, checks, offset)));
-                }
-            }
+                    Ready::new(vacant, slot, checks, offset)
+                },
+            )
         },
     );
-    *ready = list;
 }
 
 /// Passes freed slots to their pools.
@@ -180,7 +184,7 @@ pub(crate) unsafe fn readmit(
     freed: &mut Stack<Vacant>,
 ) {
     if !freed.is_empty() {
-        let mut shard = heap.shards.lock(local);
+        let mut shard = heap.shards.lock(local, class);
         // SAFETY: the caller's promise.
         unsafe { queue(heap, local, &mut shard, class, freed) };
     }
@@ -193,13 +197,19 @@ unsafe fn receive(heap: &Heap, local: &mut Local, class: SizeClass, freed: &mut 
         return;
     }
     audit(heap, class, Passage::Back, freed);
-    let has_partitions = || heap.shared.has_partitions.load(Relaxed);
+    // A partition may never draw again.
+    let has_partitions = heap.shared.has_partitions.load(Relaxed);
+    if has_partitions {
+        inspect::inspect_freed_alone(heap, local, Depth::Glance);
+    }
     // SAFETY: the caller's promise.
     unsafe {
-        if class.is_small() && (heap.options.wipe == Wipe::All || has_partitions()) {
+        if class.is_small() && (heap.options.wipe == Wipe::All || has_partitions) {
             inspect::verify_freed(heap, local, class, freed);
         }
-        visit_neighbours(heap, local, class, freed, |vacant| vacant);
+        if !heap.checks_each_free() {
+            visit_neighbours(heap, local, class, freed, |vacant| vacant);
+        }
     }
     local.chores.calls += freed.len();
     local.count_out(heap, -((freed.len() * class.slot_size()) as isize));

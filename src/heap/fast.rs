@@ -3,7 +3,7 @@
 //! It takes no lock and makes no call. Whatever it declines, it leaves unchanged for `calls`.
 //!
 //! # Safety
-//! Any `reach` but `Any` needs a heap that `has_usual_checks`.
+//! Any `reach` but `Any` needs a heap that `has_usual_checks`. Only `Any` may leave a fault in the cache.
 
 #![allow(unsafe_code)]
 
@@ -11,7 +11,7 @@ use core::ptr::NonNull;
 
 use super::class::{ALIGN, SizeClass};
 use super::slot::{Checks, Live, Ready, Slot, Witness};
-use super::{Cache, Claim, Heap, Request};
+use super::{Cache, Claim, Heap, Request, inspect};
 use crate::sys::pages::round_down;
 use crate::sys::prefetch;
 
@@ -96,10 +96,14 @@ pub(crate) unsafe fn free(
                 }
                 // The swap of the state would hold these loads up.
                 prefetch(address);
-                let slot = Slot::at(entry, class, address);
+                let slot = Slot::of_block(entry, class, address)?;
                 prefetch(slot.span().end() - 1);
                 witness.foresee(slot);
-                room.put(Live::take_if_sound(checks, slot, address, claim)?.take_back(witness));
+                let vacant = Live::take_if_sound(checks, slot, address, claim)?.take_back(witness);
+                if reach == Reach::Any && heap.checks_each_free() {
+                    inspect::inspect_neighbours(heap, &mut cache.local, checks, &vacant);
+                }
+                room.put(vacant);
                 Some(())
             },
         )

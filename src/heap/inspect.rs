@@ -6,9 +6,8 @@ use super::bins::{Bins, is_suspect};
 use super::cache::Local;
 use super::class::SizeClass;
 use super::slot::state::USED;
-use super::slot::{Checks, Depth, Slot, Vacant};
-use super::{Fault, Heap};
-use crate::sys::pages::Span;
+use super::slot::{Checks, Depth, Slot, Vacant, bytes};
+use super::{Faults, Heap, Owner};
 
 /// The next thing to inspect in a walk of the whole heap. After the bags come the large blocks.
 #[derive(Clone, Copy, Default)]
@@ -21,8 +20,14 @@ pub(super) struct Walk {
 /// Records any damage to `slot`. Once this returns, nobody has it pinned.
 #[inline(never)]
 pub(super) fn inspect(heap: &Heap, local: &mut Local, slot: Slot, depth: Depth) {
-    if let Some(fault) = Bins::lock(heap, slot.class()).inspect(slot, depth) {
-        heap.record(local, fault);
+    Bins::lock(heap, slot.class()).inspect(&mut local.faults, slot, depth);
+}
+
+/// Verifies the last slot that was handed in as soon as it was freed.
+#[inline(never)]
+pub(super) fn inspect_freed_alone(heap: &Heap, local: &mut Local, depth: Depth) {
+    if let Owner::Slot(slot) = heap.owner(core::mem::take(&mut local.chores.freed_alone)) {
+        inspect(heap, local, slot, depth);
     }
 }
 
@@ -41,20 +46,17 @@ pub(super) unsafe fn verify_freed(
         class,
         #[inline(always)]
         |checks| {
-            for vacant in all {
-                let (start, len) = (vacant.address(), checks.class.slot_size());
-                // SAFETY: a pooled slot is accessible, and the caller's promise.
-                unsafe {
-                    let slot = checks
-                        .has_marks()
-                        .then(|| vacant.slot_of(heap.map, checks.class));
-                    let mark = slot.and_then(|slot| checks.mark_in(slot, slot.state().load()));
-                    if !checks.vacancy_is_intact(Span { start, len }, mark, Depth::Whole) {
-                        return false;
-                    }
+            // SAFETY: a pooled slot is accessible, and the caller's promise.
+            unsafe {
+                if !checks.has_marks() {
+                    return bytes::are_zero(Vacant::addresses(all), checks.class.slot_size());
                 }
+                let mut slots = all.iter().map(|it| it.slot_of(heap.map, checks.class));
+                !slots.any(
+                    #[inline(always)]
+                    |slot| is_suspect(checks, slot, Depth::Whole),
+                )
             }
-            true
         },
     );
     for vacant in all.iter().take_while(|_| !are_intact) {
@@ -93,13 +95,11 @@ unsafe fn is_suspect_beside(checks: Checks, neighbour: Option<Slot>) -> bool {
 }
 
 #[inline(never)]
-fn inspect_around(heap: &Heap, local: &mut Local, vacant: &Vacant) {
+pub(super) fn inspect_around(heap: &Heap, local: &mut Local, vacant: &Vacant) {
     let slot = vacant.slot(heap.map);
     let mut bins = Bins::lock(heap, slot.class());
     for neighbour in [-2, -1, 1, 2].into_iter().filter_map(|it| slot.beside(it)) {
-        if let Some(fault) = bins.inspect(neighbour, Depth::Glance) {
-            heap.record(local, fault);
-        }
+        bins.inspect(&mut local.faults, neighbour, Depth::Glance);
     }
 }
 
@@ -116,10 +116,8 @@ pub(super) fn verify_all_freed(heap: &Heap, local: &mut Local) {
             |checks| {
                 for slot in bag.find(0, USED) {
                     // SAFETY: the lock keeps the bag mapped.
-                    if unsafe { is_suspect(checks, checks.own(slot), Depth::Whole) }
-                        && let Some(fault) = bins.inspect(slot, Depth::Whole)
-                    {
-                        heap.record(local, fault);
+                    if unsafe { is_suspect(checks, checks.own(slot), Depth::Whole) } {
+                        bins.inspect(&mut local.faults, slot, Depth::Whole);
                     }
                 }
             },
@@ -128,37 +126,38 @@ pub(super) fn verify_all_freed(heap: &Heap, local: &mut Local) {
 }
 
 impl Walk {
-    /// Goes on until a fault, the end of the heap, or `budget` small slots' worth have been read.
+    /// Goes on until there is a fault, the heap ends, or `budget` small slots' worth have been read.
     /// Only a walk without a budget waits for a lock.
     #[inline(never)]
-    pub fn advance(&mut self, heap: &Heap, mut budget: usize, depth: Depth) -> Option<Fault> {
+    pub fn advance(
+        &mut self,
+        heap: &Heap,
+        faults: &mut Faults,
+        mut budget: usize,
+        depth: Depth,
+    ) -> Option<()> {
         let must_wait = budget == usize::MAX;
-        while budget > 0 {
+        while budget > 0 && faults.is_empty() {
             budget -= 1;
-            let fault = if let Some(&bag) = heap.all_bags().get(self.bag) {
+            if let Some(&bag) = heap.all_bags().get(self.bag) {
                 let mut bins = match must_wait {
                     true => Bins::lock(heap, bag.key.class),
                     false => Bins::try_lock(heap, bag.key.class)?,
                 };
-                let Some(first) = bag.slot(self.slot).filter(|_| bag.is_mapped()) else {
-                    (self.bag, self.slot) = (self.bag + 1, 0);
-                    continue;
-                };
-                // SAFETY: the lock keeps the bag mapped.
-                let suspect = unsafe { self.next_suspect(heap, first, &mut budget, depth) };
-                suspect.and_then(|slot| bins.inspect(slot, depth))
+                match bag.slot(self.slot).filter(|_| bag.is_mapped()) {
+                    // SAFETY: the lock keeps the bag mapped.
+                    Some(first) => unsafe { self.next_suspect(heap, first, &mut budget, depth) }
+                        .map_or((), |slot| bins.inspect(faults, slot, depth)),
+                    None => (self.bag, self.slot) = (self.bag + 1, 0),
+                }
             } else if let Some(record) = heap.large_records().get(self.large) {
                 (self.large, budget) = (self.large + 1, budget.saturating_sub(16));
-                heap.shared.large.inspect(heap, record, depth)
+                faults.first = heap.shared.large.inspect(heap, record, depth);
             } else {
-                *self = Self::default();
-                return None;
-            };
-            if fault.is_some() {
-                return fault;
+                (*self, budget) = (Self::default(), 0);
             }
         }
-        None
+        Some(())
     }
 
     /// # Safety

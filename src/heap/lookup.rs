@@ -82,7 +82,6 @@ impl Heap {
     }
 
     /// The latest block of the slot or extent at `address`.
-    #[inline(always)]
     pub fn look_up(&self, address: usize) -> Option<(Status, Block)> {
         self.owner(address).latest()
     }

@@ -117,7 +117,7 @@ impl Heap {
         let (key, map) = (MacKey::new(random.bytes()), AddressMap::new(arena)?);
         let guards = arena.keep(Guards::new(options.guard_markers))?;
         let regions = Regions::new(arena, map, guards, random.split());
-        let common = Cache::new(arena, random.bytes(), 0)?;
+        let common = Cache::new(arena, random.bytes(), 0, 0)?;
         let is_usual =
             Checks::new(&key, options, SizeClass::numbered(1)).are_usual_but_for_poison();
         Some(Self {
@@ -160,7 +160,11 @@ impl Heap {
             .filter(|bag| bag.is_mapped())
     }
 
-    #[inline(always)]
+    /// Whether a block's neighbours are inspected as it is freed, rather than with its batch.
+    pub fn checks_each_free(&self) -> bool {
+        self.options.neighbour_interval == 1
+    }
+
     fn checks(&self, class: SizeClass) -> Checks<'_> {
         Checks::new(&self.key, &self.options, class)
     }
@@ -169,7 +173,6 @@ impl Heap {
     ///
     /// # Safety
     /// The heap `has_usual_checks`, or has them but for poison.
-    #[inline(always)]
     #[allow(unsafe_code)]
     pub unsafe fn usual_checks(&self, class: SizeClass) -> Checks<'_> {
         // SAFETY: the usual checks include the fastest MAC.

@@ -69,8 +69,9 @@ pub(super) struct Pool {
     queue: Ring<Vacant>,
     /// How many at the back of the queue have yet to finish their wait.
     waiting: usize,
-    /// The bag that it last borrowed from.
+    /// The bags that it last borrowed from, and last took a fresh slot from.
     bag: Option<&'static Bag>,
+    fresh_bag: Option<&'static Bag>,
     drawn: usize,
     /// Slots that it has borrowed since it was last drained, less those given back.
     borrowed: isize,
@@ -89,7 +90,6 @@ impl Pool {
     }
 
     /// How many slots of the queue may become candidates.
-    #[inline(always)]
     fn spare(&self) -> usize {
         self.queue.len() - self.waiting
     }
@@ -164,9 +164,30 @@ impl Pool {
             }
         }
         let (count, candidates) = (count.min(self.spare()), &mut *self.candidates);
-        let places = local.random.many_below(candidates.len(), count);
-        let pairs = places.zip(self.queue.take_front(count));
-        drawn.extend(pairs.map(|(place, next)| mem::replace(&mut candidates[place], next)));
+        while drawn.len() < count.min(drawn.capacity()) {
+            let places = local
+                .random
+                .many_below(candidates.len(), count - drawn.len());
+            let pairs = self.queue.take_front(places.len()).zip(places);
+            drawn.extend(pairs.map(|(next, place)| mem::replace(&mut candidates[place], next)));
+        }
+    }
+
+    /// Swaps one in so many of the slots that were `drawn` for one whose memory is fresh.
+    #[inline(never)]
+    pub fn freshen(&mut self, heap: &Heap, local: &mut Local, drawn: &mut [Vacant]) -> Option<()> {
+        for vacant in drawn {
+            if local
+                .random
+                .below_wide(heap.options.fresh_interval as usize)
+                == 0
+            {
+                let mut bins = Bins::lock(heap, self.key.class);
+                let fresh = bins.take_fresh(local, (self.key, &mut self.fresh_bag))?;
+                bins.give(local, [mem::replace(vacant, fresh)].into_iter());
+            }
+        }
+        Some(())
     }
 
     /// Draws from whatever is left.

@@ -53,18 +53,15 @@ impl Request {
     }
 
     /// As `calloc` asks.
-    #[inline(always)]
     pub const fn zeroed(self) -> Self {
         self.zeroed_if(true)
     }
 
-    #[inline(always)]
     pub(crate) const fn zeroed_if(self, zeroed: bool) -> Self {
         Self { zeroed, ..self }
     }
 
     /// Says how the block must be freed.
-    #[inline(always)]
     pub const fn family(self, family: Family) -> Self {
         Self { family, ..self }
     }
@@ -76,7 +73,6 @@ impl Request {
         Self { partition, ..self }
     }
 
-    #[inline(always)]
     pub(crate) const fn within(self, partition: u32) -> Self {
         Self { partition, ..self }
     }
@@ -140,13 +136,11 @@ impl Claim {
         }
     }
 
-    #[inline(always)]
     fn size(self) -> Option<usize> {
         (self.relation != Relation::Unstated).then_some(self.size)
     }
 
     /// Whether no setting could object to the claimed size.
-    #[inline(always)]
     pub(super) fn agrees_with(self, size: usize) -> bool {
         self.size().is_none_or(|claimed| claimed == size)
     }

@@ -36,7 +36,7 @@ impl Default for Rules {
         Self {
             fixed_offsets: false,
             most_candidates: [usize::MAX; 2],
-            longest_batch: 32,
+            longest_batch: 64,
             uneven_batches: false,
             spare_per_slot: 0,
         }

@@ -7,6 +7,7 @@ use crossbeam_utils::CachePadded;
 
 use super::Heap;
 use super::cache::Local;
+use super::class::SizeClass;
 use super::pool::Pool;
 use super::slot::PoolKey;
 use super::space::{Arena, Directory};
@@ -38,35 +39,35 @@ impl Shards {
         })
     }
 
-    #[inline(always)]
     pub fn now(&self) -> usize {
         self.clock.load(Relaxed)
     }
 
-    /// The shard that serves this thread.
+    /// The shard that serves this thread with slots of `class`.
     #[inline(always)]
-    pub fn lock(&self, local: &mut Local) -> Guard<'_, Shard> {
-        let guard = self.all.get(local.shard).and_then(|shard| shard.try_lock());
-        let mut guard = guard.unwrap_or_else(|| self.move_on(local));
+    pub fn lock(&self, local: &mut Local, class: SizeClass) -> Guard<'_, Shard> {
+        let number = &mut local.shards[usize::from(class.is_big())];
+        let guard = self.all.get(*number).and_then(|shard| shard.try_lock());
+        let mut guard = guard.unwrap_or_else(|| self.move_on(number, &mut local.contention));
         local.contention = local.contention.saturating_sub(1);
         guard.used_at = Some(self.now());
         guard
     }
 
     #[cold]
-    fn move_on(&self, local: &mut Local) -> Guard<'_, Shard> {
+    fn move_on(&self, number: &mut usize, contention: &mut u8) -> Guard<'_, Shard> {
         let count = self.all.len();
         // A single meeting may be with a `fork` or a trim, and moving mixes threads' pages for good.
-        let is_frequent = core::mem::replace(&mut local.contention, 16) > 0;
-        if is_frequent && !self.all[local.shard % count].raw().is_frozen() {
+        let is_frequent = core::mem::replace(contention, 16) > 0;
+        if is_frequent && !self.all[*number % count].raw().is_frozen() {
             for _ in 0..count {
-                local.shard = (local.shard + 1) % count;
-                if let Some(guard) = self.all[local.shard].try_lock() {
+                *number = (*number + 1) % count;
+                if let Some(guard) = self.all[*number].try_lock() {
                     return guard;
                 }
             }
         }
-        self.all[local.shard % count].lock()
+        self.all[*number % count].lock()
     }
 
     /// Moves the clock on, and drains the next shard if it has fallen idle.

@@ -9,7 +9,7 @@ use super::bins::{Bins, Supply};
 use super::cache::{Cache, Local};
 use super::class::{ALIGN, MAX_OFFSET, MAX_SMALL, SizeClass, margins};
 use super::slot::{Checks, Depth, Live, PoolKey, Ready, Slot};
-use super::{Claim, Fault, FaultKind, Heap, Request, inspect};
+use super::{Block, Claim, Fault, FaultKind, Heap, Request, inspect};
 use crate::settings::OnError;
 use crate::sys::pages::round_up;
 
@@ -90,15 +90,9 @@ unsafe fn hand_out_next(
         // SAFETY: the slot is that of `vacant`, and of the class.
         (list.room()?).put(unsafe { Ready::new(vacant, slot, checks, offset) });
     }
+    let list = cache.ready_list(key.class, key.partition)?;
     // SAFETY: the list is that of `key`, and the block fits as the caller promised.
-    unsafe {
-        Ready::hand_out(
-            cache.ready_list(key.class, key.partition)?,
-            checks,
-            request,
-            &heap.seams,
-        )
-    }
+    unsafe { Ready::hand_out(list, checks, request, &heap.seams) }
 }
 
 /// The next ready slot could not be handed out: it was pinned, or is damaged, lost, or not vacant.
@@ -171,6 +165,23 @@ pub(super) unsafe fn take<'a>(
             return live;
         }
     }
+}
+
+/// Resizes the block where it is, or else leaves it as it was and says what it is.
+///
+/// # Safety
+/// As for `take`.
+#[inline(never)]
+pub(super) unsafe fn resize(
+    heap: &Heap,
+    local: &mut Local,
+    slot: Slot,
+    claimed: (usize, Claim),
+    size: usize,
+) -> Option<Result<NonNull<u8>, Block>> {
+    // SAFETY: the caller's promise.
+    let live = unsafe { take(heap, local, slot, claimed) }?;
+    Some(live.resize(size, &heap.seams).map_err(Live::restore))
 }
 
 #[inline(never)]

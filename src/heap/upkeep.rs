@@ -9,7 +9,7 @@ use super::cache::{Cache, Local};
 use super::class::SizeClass;
 use super::inspect::{self, Walk};
 use super::slot::{Bag, Depth};
-use super::{Fault, Heap};
+use super::{Fault, Faults, Heap};
 use crate::sys::pages;
 
 const TICKS_BETWEEN_TRIMS: usize = 256;
@@ -18,12 +18,16 @@ impl Heap {
     /// The next fault in the heap, each time it is called. No lock is held in between.
     pub fn faults(&self) -> impl Iterator<Item = Fault> {
         let mut walk = Walk::default();
-        core::iter::from_fn(move || walk.advance(self, usize::MAX, Depth::Unused))
+        core::iter::from_fn(move || {
+            let mut faults = Faults::default();
+            walk.advance(self, &mut faults, usize::MAX, Depth::Unused);
+            faults.first
+        })
     }
 
     /// Looks for writes to freed slots, which no later call will find.
     pub fn inspect_at_exit(&self, cache: &mut Cache) {
-        if self.options.patrol_interval != 0 {
+        if self.options.patrol_interval != 0 || self.seams.gate.is_some() {
             inspect::verify_all_freed(self, &mut cache.local);
         }
     }

@@ -11,7 +11,7 @@ use crate::settings::{Metadata, OnError, Options};
 use crate::sys::pkey::Key;
 
 /// One byte chooses from each line, or half the time leaves the setting to the preset.
-const SETTINGS: [(&str, &[&str]); 21] = [
+const SETTINGS: [(&str, &[&str]); 22] = [
     ("preset", &["fast", "strict"]),
     ("entropy", &["0", "1", "2", "4", "6", "10"]),
     ("pool_bytes", &["0", "4K", "1M", "unlimited"]),
@@ -22,6 +22,7 @@ const SETTINGS: [(&str, &[&str]); 21] = [
     ("canary", &["on", "on", "off"]),
     ("wipe", &["on", "small", "off"]),
     ("poison", &["on", "off"]),
+    ("fresh_interval", &["off", "1", "8"]),
     ("neighbour_interval", &["off", "1", "5"]),
     ("patrol_interval", &["off", "1", "30"]),
     ("strict_delete", &["on", "off"]),

@@ -249,7 +249,8 @@ fn a_bag_header_that_points_at_another_bag() {
         );
         victim.allocate_many(SMALL, 1000);
     };
-    check(attack, OVERLAP);
+    // The slots' own states give this one away.
+    check(attack, 0);
 }
 
 #[test]

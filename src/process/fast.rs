@@ -4,6 +4,7 @@
 use core::ptr::NonNull;
 
 use super::start;
+use crate::heap::class::SizeClass;
 use crate::heap::fast::{self, Reach};
 use crate::heap::{Cache, Claim, Heap, Request};
 use crate::sys::tls;
@@ -28,6 +29,8 @@ unsafe fn with<T>(word: usize, call: impl FnOnce((&Heap, &mut Cache)) -> Option<
 /// Allocates a tiny block.
 #[inline(always)]
 pub fn allocate(request: Request) -> Option<NonNull<u8>> {
+    // First, so that other sizes leave at once.
+    SizeClass::tiny(request.size)?;
     allocate_within(Reach::Tiny, request)
 }
 
@@ -71,7 +74,8 @@ pub(super) unsafe fn free_within(reach: Reach, block: *mut u8, claim: Claim) -> 
 ///
 /// # Safety
 /// As for `free`.
-#[inline(always)]
+// Its frame would otherwise stay on the stack under the general path.
+#[inline(never)]
 pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNull<u8>> {
     // SAFETY: as in `allocate_within`, and the caller's promise.
     unsafe {

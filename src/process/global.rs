@@ -245,17 +245,14 @@ impl Guarder {
 
 // SAFETY: the heap returns null or a block of the layout asked for, and never unwinds.
 unsafe impl GlobalAlloc for Guarder {
-    #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.allocate(layout, false)
     }
 
-    #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         self.allocate(layout, true)
     }
 
-    #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         let size = layout.size();
         // SAFETY: the caller gives the block up.
@@ -265,7 +262,6 @@ unsafe impl GlobalAlloc for Guarder {
         }
     }
 
-    #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller gives the block up, unless null is returned.
         unsafe {

@@ -226,17 +226,17 @@ impl Runtime {
         request: Request,
         call: impl Fn(&mut Cache) -> Option<T>,
     ) -> Option<T> {
-        let mut outcome = call(cache);
-        if outcome.is_none()
-            && cache.local.faults.is_empty()
-            && self
-                .sweeper
-                .is_some_and(|sweeper| sweeper.sweep_all(&self.heap, cache, request.size))
-        {
-            outcome = call(cache);
+        let mut sweeper = self.sweeper;
+        loop {
+            let outcome = call(cache);
+            let is_exhausted = outcome.is_none() && cache.local.faults.is_empty();
+            let finds_more =
+                |it: &Sweeper| is_exhausted && it.sweep_all(&self.heap, cache, request.size);
+            if !sweeper.take().is_some_and(finds_more) {
+                self.do_chores(cache);
+                return outcome;
+            }
         }
-        self.do_chores(cache);
-        outcome
     }
 
     #[inline(always)]

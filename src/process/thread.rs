@@ -44,8 +44,11 @@ fn own() -> *mut Cache {
 
 /// Lets the fast path use the thread's cache, if it has one and the modes allow.
 pub(super) fn enable_fast_path(runtime: &Runtime) {
-    let is_plain = runtime.server.is_none() && runtime.pkey == Key::NONE;
-    if is_plain && runtime.heap.has_usual_checks && !fork::is_forking() {
+    let (heap, is_plain) = (
+        &runtime.heap,
+        runtime.server.is_none() && runtime.pkey == Key::NONE,
+    );
+    if is_plain && heap.has_usual_checks && !heap.checks_each_free() && !fork::is_forking() {
         let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();
         tls::FREEING_CACHE.set(own() as usize);
         // A sweep must see each block that moves.
@@ -80,7 +83,7 @@ pub(super) unsafe fn with_cache<T>(
         None => &mut ***common.insert(runtime.heap.common.lock()),
     };
     let outcome = work(cache);
-    if cache.local.has_news {
+    if cache.local.has_news || !cache.local.faults.is_empty() {
         let cache = ptr::from_mut(cache);
         // SAFETY: nothing else refers to the cache, which `common` keeps ours if it is not our own.
         unsafe { pass_on_news(runtime, cache, || drop(common.take())) };

@@ -102,6 +102,12 @@ impl Options {
         self
     }
 
+    /// Takes a slot of fresh memory at one call in so many, even if freed ones wait; 0 is never.
+    pub const fn fresh_interval(mut self, calls: u32) -> Self {
+        self.fresh_interval = calls;
+        self
+    }
+
     /// Checks the slots beside a block at one call in so many; 0 is never.
     pub const fn neighbour_interval(mut self, calls: u32) -> Self {
         self.neighbour_interval = calls;

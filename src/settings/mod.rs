@@ -45,6 +45,8 @@ pub struct Options {
     /// `usize::MAX` is unlimited.
     pub(crate) pool_bytes: usize,
     pub(crate) quarantine: Quarantine,
+    /// Zero for never.
+    pub(crate) fresh_interval: u32,
     pub(crate) guard_ratio: Ratio,
     pub(crate) overprovision: Ratio,
     pub(crate) offset_reserve: Ratio,
@@ -90,6 +92,7 @@ impl Options {
             entropy: 9,
             pool_bytes: 64 << 10,
             quarantine: Quarantine::Auto,
+            fresh_interval: 0,
             guard_ratio: Ratio::new(1, 10),
             overprovision: Ratio::new(1, 8),
             offset_reserve: Ratio::new(1, 8),

@@ -108,6 +108,14 @@ pub(super) static TABLE: &[Entry] = &[
         get: |options| shown::quarantine(options.quarantine),
     },
     Entry {
+        name: "fresh_interval",
+        range: INTERVAL,
+        default: "off",
+        help: "Take a slot of fresh memory at one call in so many, even if freed ones wait",
+        set: |options, text| value::interval(text).map(|new| options.fresh_interval = new),
+        get: |options| shown::interval(options.fresh_interval),
+    },
+    Entry {
         name: "guard_ratio",
         range: RATIO,
         default: "10%",

@@ -38,6 +38,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("wipe=off", base.wipe(false)),
         ("poison=on", base.poison(true)),
         ("check_copies=off", base.check_copies(false)),
+        ("fresh_interval=32", base.fresh_interval(32)),
         ("neighbour_interval=off", base.neighbour_interval(0)),
         ("patrol_interval=4294967295", base.patrol_interval(u32::MAX)),
         ("strict_delete=on", base.strict_delete(true)),

@@ -3,13 +3,11 @@
 
 static void limit(int resource, size_t bytes) { EXPECT(!setrlimit(resource, &(struct rlimit){bytes, bytes})); }
 
-static size_t peak_mib(void) {
-    struct rusage usage;
-    EXPECT(!getrusage(RUSAGE_SELF, &usage));
-    return usage.ru_maxrss / KIB;
-}
+static size_t status_mib(const char *field);
 
-// Allocates up to `most` bytes in blocks of `size`, and chains them through their first word.
+// Not `ru_maxrss`, which starts at the parent's.
+static size_t peak_mib(void) { return status_mib("VmHWM:"); }
+
 static void **hold(size_t size, size_t most, size_t *held) {
     void **chain = NULL, **block;
     for (*held = 0; *held < most && (block = malloc(size)); *held += size) *block = chain, chain = block;

@@ -4,7 +4,7 @@
 //! is always pinned first, since its next owner may protect its pages.
 
 use super::Bins;
-use crate::heap::Fault;
+use crate::heap::Faults;
 use crate::heap::slot::{Checks, Depth, History, Slot, State};
 use crate::settings::OnError;
 
@@ -15,30 +15,30 @@ use crate::settings::OnError;
 #[inline(always)]
 pub(in crate::heap) unsafe fn is_suspect(checks: Checks, slot: Slot, depth: Depth) -> bool {
     let state = slot.state().load();
-    if state.is_damaged() || state.is_busy() {
-        false
-    } else if !state.has_block() {
-        depth == Depth::Unused
-    } else if depth == Depth::Glance && state.history() == Some(History::Released) {
-        false
-    } else {
-        // SAFETY: a small slot that has had a block is accessible while its bag is mapped.
-        checks.big || !unsafe { checks.slot_is_intact(slot, state, depth) }
+    match state.history() {
+        Some(History::Unused) => return depth == Depth::Unused,
+        Some(History::Released) if depth == Depth::Glance => return false,
+        Some(_) => {}
+        None if state.is_in_use() && !state.is_damaged() => {}
+        None => return depth == Depth::Unused && state == State::SKIPPED,
     }
+    // SAFETY: a small slot that has had a block is accessible while its bag is mapped.
+    checks.big || !unsafe { checks.slot_is_intact(slot, state, depth) }
 }
 
 impl Bins<'_> {
-    /// The damage to `slot`, if it has any that is new, and is in one of these bins.
+    /// Adds any new damage of `slot` to `faults`, if it is in one of these bins.
     #[inline(never)]
-    pub fn inspect(&mut self, slot: Slot, depth: Depth) -> Option<Fault> {
-        self.listing(slot.bag())?;
-        // SAFETY: the lock keeps the bag mapped. The slot is held as `state`.
+    pub fn inspect(&mut self, faults: &mut Faults, slot: Slot, depth: Depth) {
+        // SAFETY: the lock keeps a listed bag mapped. The slot is held as `state`.
         unsafe {
-            is_suspect(self.heap.checks(slot.class()), slot, depth).then_some(())?;
-            let state = self.hold(slot)?;
-            let (next, fault) = self.examine(slot, state, depth);
-            slot.state().publish(next);
-            fault
+            if self.listing(slot.bag()).is_some()
+                && is_suspect(self.heap.checks(slot.class()), slot, depth)
+                && let Some(state) = self.hold(slot)
+            {
+                slot.state()
+                    .publish(self.examine(faults, slot, state, depth));
+            }
         }
     }
 
@@ -53,18 +53,19 @@ impl Bins<'_> {
             .then_some(state)
     }
 
-    /// Returns the slot's next state, and any damage. Takes a look first, which needs far less stack
-    /// than describing a fault.
+    /// Returns the slot's next state. Takes a look first, which needs far less stack than describing
+    /// a fault.
     ///
     /// # Safety
     /// The slot is held, and was in `state`.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) unsafe fn examine(
         &mut self,
+        faults: &mut Faults,
         slot: Slot,
         state: State,
         depth: Depth,
-    ) -> (State, Option<Fault>) {
+    ) -> State {
         let (checks, page) = (self.heap.checks(slot.class()), self.heap.page);
         let can_be_read = match state.is_in_use() {
             // Programs protect page-aligned blocks, and with them the canary's page.
@@ -72,15 +73,15 @@ impl Bins<'_> {
             false => state.has_block() || slot.is_accessible(page),
         };
         if !can_be_read || !slot.bag().has_bytes() {
-            return (state, None);
+            return state;
         } else if !state.is_in_use() && depth != Depth::Glance {
             checks.expect_reading(slot, state);
         }
         // SAFETY: a slot that is held stays accessible.
         unsafe {
             match checks.slot_is_intact(slot, state, depth) {
-                true => (state, None),
-                false => self.describe(slot, state),
+                true => state,
+                false => self.describe(faults, slot, state),
             }
         }
     }
@@ -88,7 +89,7 @@ impl Bins<'_> {
     /// A vacant slot is repaired if the program is to carry on. Otherwise it is left for the core dump.
     #[cold]
     #[inline(never)]
-    unsafe fn describe(&mut self, slot: Slot, state: State) -> (State, Option<Fault>) {
+    unsafe fn describe(&mut self, faults: &mut Faults, slot: Slot, state: State) -> State {
         let (checks, block) = (self.heap.checks(slot.class()), slot.block(state));
         let carries_on = self.heap.options.on_error == OnError::Log;
         // SAFETY: the slot is held, and is written only if it is vacant.
@@ -98,12 +99,13 @@ impl Bins<'_> {
                 false => Some(checks.describe_vacancy(slot, state)),
             };
             let Some(mut fault) = fault else {
-                return (state, None);
+                return state;
             };
             fault.found_in_passing = true;
             carries_on.then(|| Checks::mend_borders(slot, &fault));
+            faults.add(fault, self.heap.arena);
             if state.is_in_use() {
-                return (state.damaged(), Some(fault));
+                return state.damaged();
             } else if carries_on {
                 Checks::clear(slot);
                 checks.mark_in(slot, state).inspect(|mark| mark.write());
@@ -111,7 +113,7 @@ impl Bins<'_> {
                 self.count_out(slot.bag(), listing, 1);
             }
             let stays = carries_on || state == State::SKIPPED;
-            (if stays { state } else { state.busy() }, Some(fault))
+            if stays { state } else { state.busy() }
         }
     }
 }

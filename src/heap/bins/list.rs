@@ -46,7 +46,6 @@ pub(super) struct Listing {
 impl Listing {
     /// # Safety
     /// The caller holds the lock of the bag's bin for as long as it uses the result.
-    #[inline(always)]
     pub unsafe fn of(bag: &Bag) -> &'static Self {
         // SAFETY: every bag's record is made with a listing before it.
         unsafe { &*ptr::with_exposed_provenance(ptr::from_ref(bag).addr() - size_of::<Self>()) }

@@ -21,7 +21,7 @@ use super::allowance::Allowance;
 use super::cache::Local;
 use super::class::SizeClass;
 use super::slot::state::IN_BAG;
-use super::slot::{Bag, PoolKey, Vacant};
+use super::slot::{Bag, History, PoolKey, Slot, Vacant};
 use super::space::Directory;
 use crate::sys::{Guard, prefetch};
 
@@ -114,6 +114,22 @@ impl<'a> Bins<'a> {
             // SAFETY: the slot was in its bag, which only the holder of the lock takes from.
             unsafe { Vacant::new(slot) }
         }))
+    }
+
+    /// Borrows a slot that has had no block since its memory came from the kernel.
+    pub fn take_fresh(
+        &mut self,
+        local: &mut Local,
+        (key, current): (PoolKey, &mut Option<&'static Bag>),
+    ) -> Option<Vacant> {
+        let is_fresh = |slot: &Slot| slot.state().load().history() != Some(History::Freed);
+        let first = |bag: &'static Bag| bag.find(0, IN_BAG).find(is_fresh);
+        let slot = current.filter(|bag| bag.is_mapped()).and_then(first);
+        let slot = slot.or_else(|| first(current.insert(self.map_bag(local, key)?)))?;
+        self.count_out(slot.bag(), self.listing(slot.bag())?, 1);
+        slot.state().publish(slot.state().load().moved());
+        // SAFETY: as in `take`.
+        Some(unsafe { Vacant::new(slot) })
     }
 
     fn count_out(&mut self, bag: &'static Bag, listing: &Listing, count: usize) {

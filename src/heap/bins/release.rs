@@ -143,7 +143,14 @@ impl Bins<'_> {
                 for slot in used.take_while(|slot| slot.index() < indices.end) {
                     let slot = checks.own(slot);
                     if is_suspect(checks, slot, Depth::Whole) {
-                        is_sound &= self.verify_closely(local, slot);
+                        let next = self.examine(
+                            &mut local.faults,
+                            slot,
+                            slot.state().load(),
+                            Depth::Whole,
+                        );
+                        slot.state().publish(next);
+                        is_sound &= !next.is_busy();
                     }
                     let state = slot.state().load();
                     if state.history() == Some(History::Freed) {
@@ -154,15 +161,6 @@ impl Bins<'_> {
             },
         );
         is_sound
-    }
-
-    #[inline(never)]
-    unsafe fn verify_closely(&mut self, local: &mut Local, slot: Slot) -> bool {
-        // SAFETY: the caller holds the slot.
-        let (next, fault) = unsafe { self.examine(slot, slot.state().load(), Depth::Whole) };
-        fault.map(|fault| self.heap.record(local, fault));
-        slot.state().publish(next);
-        !next.is_busy()
     }
 
     /// Unmaps a bag that has all its slots. It keeps its address, where it may be mapped again.

@@ -43,7 +43,6 @@ impl Random {
         self.halves()[self.unused % (2 * WORDS)]
     }
 
-    #[inline(always)]
     #[allow(unsafe_code)]
     fn halves(&self) -> &[u16; 2 * WORDS] {
         // SAFETY: the words are twice as many halves, and any bits are a valid half.
@@ -57,7 +56,6 @@ impl Random {
     }
 
     /// A number below `bound`, for one draw. No result is likelier than `1 / bound + 1 / 65536`.
-    #[inline(always)]
     pub fn below(&mut self, bound: usize) -> usize {
         (usize::from(self.draw()) * bound) >> 16
     }
@@ -67,13 +65,17 @@ impl Random {
         ((u128::from(self.word()) * bound as u128) >> 64) as usize
     }
 
-    /// As `below`, for a loop: `count` numbers, which is at most 128.
+    /// As `below`, for a loop: up to `most` numbers, and at least one.
     #[inline(always)]
-    pub fn many_below(&mut self, bound: usize, count: usize) -> impl Iterator<Item = usize> {
-        if self.unused < count {
+    pub fn many_below(
+        &mut self,
+        bound: usize,
+        most: usize,
+    ) -> impl ExactSizeIterator<Item = usize> {
+        if self.unused == 0 {
             self.refill();
         }
-        let used = self.unused - count..self.unused;
+        let used = self.unused.saturating_sub(most)..self.unused;
         self.unused = used.start;
         self.halves()[used]
             .iter()
@@ -81,7 +83,6 @@ impl Random {
     }
 
     /// A number from 1 up, whose mean is `mean`.
-    #[inline(always)]
     pub fn around(&mut self, mean: usize) -> usize {
         1 + self.below(2 * mean - 1)
     }

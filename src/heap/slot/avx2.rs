@@ -1,7 +1,7 @@
 //! Reading and zeroing long spans, 32 bytes at a time, on x86-64 processors that can.
 //!
 //! # Safety
-//! As in `bytes`, and the span `is_suitable`.
+//! As in `bytes`, and the span's length `is_suitable`.
 
 use core::arch::asm;
 use core::sync::atomic::AtomicBool;
@@ -18,8 +18,8 @@ pub(super) fn detect() {
 }
 
 #[inline(always)]
-pub(super) fn is_suitable(span: Span) -> bool {
-    span.len > 128 && IS_AVAILABLE.load(Relaxed)
+pub(super) fn is_suitable(len: usize) -> bool {
+    len > 128 && IS_AVAILABLE.load(Relaxed)
 }
 
 /// Ends with `vzeroupper`, which changes every vector register.

@@ -12,7 +12,7 @@ use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 use super::bytes;
 use super::state::{Filter, State, StateCell};
 use crate::heap::Block;
-use crate::heap::class::{ALIGN, CANARY_LEN, MAX_BAG_BYTES, SizeClass};
+use crate::heap::class::{ALIGN, CANARY_LEN, MAX_BAG_BYTES, SizeClass, footprint};
 use crate::heap::space::Entry;
 use crate::sys::pages::Span;
 
@@ -25,7 +25,6 @@ pub(crate) struct PoolKey {
 }
 
 impl PoolKey {
-    #[inline(always)]
     pub fn packed(self) -> u32 {
         (self.partition << 6) | self.class.index() as u32
     }
@@ -74,18 +73,15 @@ impl Bag {
         Span { start, len }
     }
 
-    #[inline(always)]
     pub fn slot_count(&self) -> usize {
         self.key.class.slots_in_bag()
     }
 
-    #[inline(always)]
     fn states(&self) -> usize {
         ptr::from_ref(self).addr() + size_of::<Self>()
     }
 
     /// Where the room of a mode begins.
-    #[inline(always)]
     pub fn record_end(&self) -> usize {
         ptr::from_ref(self).addr() + Self::record_len(self.key.class)
     }
@@ -103,13 +99,11 @@ impl Bag {
     }
 
     /// Whether there is memory behind the slots.
-    #[inline(always)]
     pub fn has_bytes(&self) -> bool {
         self.key.class != SizeClass::EMPTY
     }
 
     /// The bit of `warm` for `address`.
-    #[inline(always)]
     pub fn warm_bit(address: usize) -> u16 {
         1 << (address / 4096 % 16)
     }
@@ -182,7 +176,6 @@ impl Place {
     const OFFSET: u32 = 0x3ff0;
 
     /// A big block `is_cold` if the slot's pages were not mapped when it was handed out.
-    #[inline(always)]
     pub fn new(offset: usize, size: usize, is_cold: bool) -> Self {
         Self((size as u32) << Self::SIZE_SHIFT | offset as u32 | u32::from(is_cold))
     }
@@ -226,6 +219,23 @@ impl Slot {
         unsafe { Self::new(entry.record(), class, index, address.wrapping_sub(offset)) }
     }
 
+    /// As `at`, but `None` if no block can start at `address`.
+    #[inline(always)]
+    pub unsafe fn of_block(entry: Entry, class: SizeClass, address: usize) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match class.is_tiny() {
+                true => Some(Self::new(
+                    entry.record(),
+                    class,
+                    class.tiny_slot_at(address)?,
+                    address,
+                )),
+                false => Some(Self::at(entry, class, address)),
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn bag(self) -> &'static Bag {
         let states = ptr::from_ref(self.state).addr() - self.index;
@@ -233,18 +243,15 @@ impl Slot {
         unsafe { &*ptr::with_exposed_provenance(states - size_of::<Bag>()) }
     }
 
-    #[inline(always)]
     pub fn index(self) -> usize {
         self.index
     }
 
-    #[inline(always)]
     pub fn class(self) -> SizeClass {
         self.class
     }
 
     /// As for its bag, without reading the record.
-    #[inline(always)]
     pub fn record_end(self) -> usize {
         ptr::from_ref(self.bag()).addr() + Bag::record_len(self.class)
     }
@@ -255,7 +262,6 @@ impl Slot {
         Span { start, len }
     }
 
-    #[inline(always)]
     pub fn state(self) -> &'static StateCell {
         self.state
     }
@@ -268,36 +274,50 @@ impl Slot {
         (!self.class.is_tiny()).then(|| unsafe { &*ptr::with_exposed_provenance(address) })
     }
 
-    #[inline(always)]
     pub(super) fn place(self) -> Option<Place> {
         self.place_cell().map(|cell| Place(cell.load(Relaxed)))
     }
 
     /// The caller has made the slot busy.
-    #[inline(always)]
     pub(super) fn set_place(self, place: Place) {
         self.place_cell().inspect(|it| it.store(place.0, Relaxed));
     }
 
     /// The bits of a state that tell the `size` of a tiny slot's block. They are also where its canary
     /// ends, in the slot's last 16 bytes.
-    #[inline(always)]
     pub(super) fn size_bits(size: usize) -> usize {
-        (size + CANARY_LEN - 1) % ALIGN
+        size.wrapping_add(CANARY_LEN - 1) % ALIGN
     }
 
     /// The latest block, given the slot's `state`. It lies within the slot, whatever that is.
     #[inline(always)]
     pub fn block(self, state: State) -> Block {
+        let block = self.block_in_use(state);
+        let size = block.size.cast_signed().max(0).cast_unsigned();
+        Block { size, ..block }
+    }
+
+    /// As `block`, for a slot that has one.
+    #[inline(always)]
+    pub(super) fn block_in_use(self, state: State) -> Block {
         let (offset, size) = match self.place() {
             Some(Place(place)) => (place & Place::OFFSET, (place >> Place::SIZE_SHIFT) as usize),
-            None => {
-                let canary_end = self.class.slot_size() - ALIGN + state.size_bits() + 1;
-                (0, canary_end.saturating_sub(CANARY_LEN))
-            }
+            None => (
+                0,
+                (self.span().len + state.size_bits()).wrapping_sub(ALIGN + CANARY_LEN - 1),
+            ),
         };
         let start = self.start.wrapping_add(offset as usize);
         Block { start, size }
+    }
+
+    /// The bytes that its `block` and the canary take.
+    #[inline(always)]
+    pub(super) fn footprint(self, block: Block) -> usize {
+        match self.class.is_tiny() {
+            true => self.span().len,
+            false => footprint(block.size),
+        }
     }
 
     /// The slot that lies `distance` slots further on in the bag.

@@ -16,19 +16,20 @@ use crate::sys::{self, pages::Span};
 
 const LEAST_PAGE: usize = 4096;
 
+/// The byte just before `address`.
 #[inline(always)]
-pub(crate) unsafe fn load_u8(address: usize) -> u8 {
-    let value: u32;
-    // SAFETY: the caller vouches for the address.
+pub(crate) unsafe fn load_before(address: usize) -> u32 {
+    let value;
+    // SAFETY: the caller vouches for the byte.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        asm!("movzx {:e}, byte ptr [{}]", lateout(reg) value, in(reg) address,
+        asm!("movzx {:e}, byte ptr [{} - 1]", lateout(reg) value, in(reg) address,
             options(nostack, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
-        asm!("ldrb {:w}, [{}]", lateout(reg) value, in(reg) address,
+        asm!("ldurb {:w}, [{}, -1]", lateout(reg) value, in(reg) address,
             options(nostack, readonly, preserves_flags));
     }
-    value as u8
+    value
 }
 
 #[inline(always)]
@@ -65,104 +66,74 @@ pub(crate) unsafe fn touch(address: usize) {
     }
 }
 
-/// Calls `four` with groups of four addresses whose 16-byte pieces together cover `span`, which is
-/// not empty. Pieces may overlap, so that sizes up to 64 need no branch.
-#[inline(always)]
-fn cover(span: Span, mut four: impl FnMut([usize; 4])) {
-    let (start, last) = (span.start, span.end() - 16);
-    if span.len <= 64 {
-        let step = ((span.len + 16) >> 2) & 16;
-        return four([start, start + step, last - step, last]);
-    }
-    let mut line = start;
-    while line < last - 48 {
-        four([line, line + 16, line + 32, line + 48]);
-        line += 64;
-    }
-    four([last - 48, last - 32, last - 16, last]);
-}
-
-/// `span` is not empty.
+/// Runs an instruction on pieces of 16 bytes that together cover `$span`, which is not empty. Pieces may
+/// overlap, so that sizes up to 64 need no branch, and tiny ones no loop.
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(crate) unsafe fn is_zero(span: Span) -> bool {
-    use core::arch::x86_64::{_mm_cmpeq_epi8, _mm_movemask_epi8, _mm_setzero_si128};
-    // SAFETY: the caller vouches for the span, and every x86-64 processor has SSE2.
-    unsafe {
-        let mut bits = _mm_setzero_si128();
-        if span.len <= 64 {
-            let step = ((span.len + 16) >> 2) & 16;
-            asm!(
-                "movaps {bits}, [{start}]",
-                "orps {bits}, [{start} + {step}]",
-                "orps {bits}, [{start} + {len} - 16]",
-                "orps {bits}, [{start} + {rest} - 16]",
-                bits = out(xmm_reg) bits, start = in(reg) span.start, step = in(reg) step,
-                len = in(reg) span.len, rest = in(reg) span.len - step,
-                options(nostack, readonly, preserves_flags),
-            );
-        } else if avx2::is_suitable(span) {
-            return avx2::is_zero(span);
+macro_rules! for_pieces {
+    ($span:expr, $instruction:literal, $($operands:tt)*) => {{
+        let (Span { start, len }, step) = ($span, (($span.len + 16) >> 2) & 16);
+        if len <= 64 {
+            asm!(".irp at, 0, {1}, {2}-16, {3}-16", $instruction, ".endr",
+                in(reg) start, in(reg) step, in(reg) len - step, in(reg) len, $($operands)*);
         } else {
-            asm!(
-                "movaps {other}, [{start}]",
-                "orps {bits}, [{start} + 16]",
-                "orps {other}, [{start} + 32]",
-                "orps {bits}, [{start} + 48]",
-                "2:",
-                "orps {other}, [{start} + {left}]",
-                "orps {bits}, [{start} + {left} + 16]",
-                "orps {other}, [{start} + {left} + 32]",
-                "orps {bits}, [{start} + {left} + 48]",
-                "sub {left}, 64",
-                "ja 2b",
-                "orps {bits}, {other}",
-                bits = inout(xmm_reg) bits, other = out(xmm_reg) _,
-                start = in(reg) span.start, left = inout(reg) span.len - 64 => _,
-                options(nostack, readonly),
-            );
+            asm!(".irp at, 0, 16, 32, 48", $instruction, ".endr",
+                "2:", ".irp at, {1}, {1}+16, {1}+32, {1}+48", $instruction, ".endr", "sub {1}, 64", "ja 2b",
+                in(reg) start, inout(reg) len - 64 => _, $($operands)*);
         }
-        _mm_movemask_epi8(_mm_cmpeq_epi8(bits, _mm_setzero_si128())) == 0xffff
-    }
+    }};
 }
 
 /// `span` is not empty.
-#[cfg(target_arch = "aarch64")]
 #[inline(always)]
 pub(crate) unsafe fn is_zero(span: Span) -> bool {
-    let mut bits = 0_u64;
-    cover(span, |pieces| {
-        for address in pieces {
-            let (low, high): (u64, u64);
-            // SAFETY: the caller vouches for the span.
-            unsafe {
-                asm!("ldp {}, {}, [{}]", out(reg) low, out(reg) high, in(reg) address,
-                    options(nostack, readonly, preserves_flags));
+    // SAFETY: the caller vouches for the span.
+    unsafe { are_zero(&[span.start], span.len) }
+}
+
+/// Whether `len` bytes, and at least 16, are zero at each of `starts`.
+#[inline(always)]
+pub(crate) unsafe fn are_zero(starts: &[usize], len: usize) -> bool {
+    let mut spans = starts.iter().map(|&start| Span { start, len });
+    // SAFETY: the caller vouches for the spans, and every x86-64 processor has SSE2.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use core::arch::x86_64::{_mm_cvtsi128_si64, _mm_packs_epi16, _mm_setzero_si128};
+            if avx2::is_suitable(len) {
+                return spans.all(|span| avx2::is_zero(span));
             }
-            bits |= low | high;
+            let mut bits = _mm_setzero_si128();
+            for span in spans {
+                for_pieces!(span, r"orps {bits}, [{0} + \at]", bits = inout(xmm_reg) bits,
+                    options(nostack, readonly));
+            }
+            _mm_cvtsi128_si64(_mm_packs_epi16(bits, bits)) == 0
         }
-    });
-    bits == 0
+        #[cfg(target_arch = "aarch64")]
+        spans.all(|span| {
+            span.pages(8)
+                .fold(0, |bits, word| bits | load_u64(word.start))
+                == 0
+        })
+    }
 }
 
 /// `span` is not empty.
 #[inline(always)]
 pub(crate) unsafe fn wipe(span: Span) {
-    #[cfg(target_arch = "x86_64")]
-    type Piece = core::arch::x86_64::__m128i;
-    #[cfg(target_arch = "aarch64")]
-    type Piece = core::arch::aarch64::uint8x16_t;
-    #[cfg(target_arch = "x86_64")]
-    if avx2::is_suitable(span) {
-        // SAFETY: the caller vouches for the span.
-        return unsafe { avx2::wipe(span) };
-    }
-    cover(span, |pieces| {
-        for address in pieces {
-            // SAFETY: the caller vouches for the span. Volatile, so that it stays a store.
-            unsafe { (address as *mut Piece).write_volatile(core::mem::zeroed()) }
+    // SAFETY: the caller vouches for the span.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        match avx2::is_suitable(span.len) {
+            true => avx2::wipe(span),
+            false => for_pieces!(span, r"movaps [{0} + \at], {zero}",
+                zero = in(xmm_reg) core::arch::x86_64::_mm_setzero_si128(), options(nostack)),
         }
-    });
+        #[cfg(target_arch = "aarch64")]
+        for piece in span.pages(16) {
+            asm!("stp xzr, xzr, [{}]", in(reg) piece.start, options(nostack, preserves_flags));
+        }
+    }
 }
 
 /// As `is_zero`, for a span that may be empty. Whether it is, is often a matter of chance, so this
@@ -176,23 +147,23 @@ pub(crate) unsafe fn is_zero_or_empty(span: Span) -> bool {
     unsafe { is_zero(Span { start, len }) }
 }
 
-/// Whether the piece of 16 bytes that holds `last` is zero after it.
+/// Whether the 16 bytes before `end` are zero from number `first` on.
 #[inline(always)]
-pub(crate) unsafe fn is_zero_after(last: usize) -> bool {
-    let (piece, position) = (last & !15, last % 16);
-    // SAFETY: the caller vouches for the piece.
+pub(crate) unsafe fn is_zero_from(first: usize, end: usize) -> bool {
+    // SAFETY: the caller vouches for the bytes.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         {
             let zero_bytes: u32;
-            asm!("pxor {0}, {0}", "pcmpeqb {0}, [{1}]", "pmovmskb {2:e}, {0}", out(xmm_reg) _,
-                in(reg) piece, lateout(reg) zero_bytes, options(nostack, readonly, preserves_flags));
-            (zero_bytes ^ 0xffff) >> position <= 1
+            asm!("pcmpeqb {0}, [{1} - 16]", "pmovmskb {2:e}, {0}",
+                inout(xmm_reg) core::arch::x86_64::_mm_setzero_si128() => _, in(reg) end,
+                lateout(reg) zero_bytes, options(nostack, readonly, preserves_flags));
+            (zero_bytes ^ 0xffff) >> first == 0
         }
         #[cfg(target_arch = "aarch64")]
         {
-            let bytes = u128::from(load_u64(piece)) | u128::from(load_u64(piece + 8)) << 64;
-            bytes >> (8 * position) <= 0xff
+            (u128::from(load_u64(end - 16)) | u128::from(load_u64(end - 8)) << 64) >> (8 * first)
+                == 0
         }
     }
 }
@@ -203,11 +174,11 @@ pub(crate) unsafe fn is_any_zero(span: Span) -> bool {
     let middle = span.inner_pages(16);
     // SAFETY: the caller vouches for the span.
     unsafe {
-        let zero = |start, end| (start..end).fold(0, |bits, address| bits | load_u8(address)) == 0;
+        let zero = |start, end| (start..end).fold(0, |bits, at| bits | load_before(at + 1)) == 0;
         if middle.start > span.end() {
             return zero(span.start, span.end());
         }
-        (middle.start == span.start || is_zero_after(span.start - 1))
+        (middle.start == span.start || is_zero_from(span.start % 16, middle.start))
             && is_zero_or_empty(middle)
             && zero(middle.end(), span.end())
     }

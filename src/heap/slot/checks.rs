@@ -13,9 +13,9 @@
 
 use core::ops::Range;
 
-use super::bytes::{self, load_u8, load_u64, store};
+use super::bytes::{self, load_before, load_u64, store};
 use super::{History, Slot, State};
-use crate::heap::class::{ALIGN, BIG_SLOT, CANARY_LEN, SizeClass, footprint};
+use crate::heap::class::{ALIGN, BIG_SLOT, CANARY_LEN, SizeClass};
 use crate::heap::crypto::{Mac, MacKey, Tag};
 use crate::heap::{Block, Fault, FaultKind};
 use crate::settings::{Options, Wipe};
@@ -114,7 +114,6 @@ impl<'a> Checks<'a> {
         Slot { class, ..slot }
     }
 
-    #[inline(always)]
     pub fn tag(self, address: usize) -> Tag {
         self.mac.tag(address, 0)
     }
@@ -127,14 +126,12 @@ impl<'a> Checks<'a> {
     }
 
     /// The canary of any block at `address`.
-    #[inline(always)]
     pub fn canary(self, address: usize) -> u64 {
         Self::canary_from(self.tag(address))
     }
 
     /// Seven secret bytes and a zero. The first is never zero or ASCII, so text that runs over always
     /// changes it. The zero ends a string that is read too far, and may be the slot's last byte.
-    #[inline(always)]
     pub fn canary_from([low, _]: Tag) -> u64 {
         (low >> 8) | 0x80
     }
@@ -170,7 +167,7 @@ impl<'a> Checks<'a> {
         // SAFETY: both reads are inside the slot, or of the byte before it.
         !self.canary
             || unsafe {
-                load_u64(block.end()) == Self::canary_from(tag) && load_u8(block.start - 1) == 0
+                load_u64(block.end()) == Self::canary_from(tag) && load_before(block.start) == 0
             }
     }
 
@@ -178,14 +175,14 @@ impl<'a> Checks<'a> {
     /// zeroes written over zeroes.
     #[inline(always)]
     pub unsafe fn surroundings_are_intact(self, slot: Slot, block: Block, tag: Tag) -> bool {
-        let (used, before) = (footprint(block.size), block.start - slot.start);
+        let (used, before) = (slot.footprint(block), block.start - slot.start);
         let rest = |start, len| Span { start, len };
         let after = rest(block.start + used, slot.span().len - used - before);
         // SAFETY: every read is inside the slot, or of the byte before it.
         unsafe {
             self.edges_are_intact(block, tag)
                 && (!(self.canary && self.wipe)
-                    || (bytes::is_zero_after(block.end() + CANARY_LEN - 1)
+                    || (bytes::is_zero_from(Slot::size_bits(block.size), after.start)
                         && (slot.class.is_tiny()
                             || (bytes::is_zero_or_empty(rest(slot.start, before))
                                 && bytes::is_zero_or_empty(after)))))
@@ -239,10 +236,7 @@ impl<'a> Checks<'a> {
     /// Erases a freed block and its canary.
     #[inline(always)]
     pub unsafe fn erase(self, slot: Slot, block: Block) {
-        let Span { start, len } = match slot.class.is_tiny() {
-            true => slot.span(),
-            false => Span::between(block.start, block.start + footprint(block.size)),
-        };
+        let (start, len) = (block.start, slot.footprint(block));
         // SAFETY: the footprint is inside the slot.
         unsafe {
             match (self.wipe, self.big) {
@@ -301,7 +295,6 @@ impl<'a> Checks<'a> {
         Some(Mark { span, value })
     }
 
-    #[inline(always)]
     pub fn has_marks(self) -> bool {
         self.marking != Marking::None
     }
@@ -407,13 +400,11 @@ impl<'a> Checks<'a> {
 }
 
 impl Mark {
-    #[inline(always)]
     pub unsafe fn write(self) {
         // SAFETY: a mark is inside its slot.
         unsafe { bytes::fill(self.span, self.value) }
     }
 
-    #[inline(always)]
     pub unsafe fn remove(self) {
         // SAFETY: a mark is inside its slot.
         unsafe { bytes::fill(self.span, core::hint::black_box(0)) }
@@ -423,7 +414,7 @@ impl Mark {
 /// From the first to the last byte of `range` that is not as expected.
 unsafe fn changes(range: Range<usize>, expected: impl Fn(usize) -> u8) -> Option<Range<usize>> {
     // SAFETY: the caller vouches for the range.
-    let mut changed = range.filter(|&address| unsafe { load_u8(address) } != expected(address));
+    let mut changed = range.filter(|&at| unsafe { load_before(at + 1) } as u8 != expected(at));
     let first = changed.next()?;
     Some(first..changed.next_back().unwrap_or(first) + 1)
 }

@@ -36,12 +36,10 @@ pub(crate) trait Witness {
     fn observe(&self, slot: Slot, key: PoolKey, from: Tenancy, to: Tenancy);
 
     /// It will soon be told of `slot`.
-    #[inline(always)]
     fn foresee(&self, _slot: Slot) {}
 }
 
 impl Witness for () {
-    #[inline(always)]
     fn observe(&self, _: Slot, _: PoolKey, _: Tenancy, _: Tenancy) {}
 }
 
@@ -52,13 +50,11 @@ pub(crate) struct Vacant(NonZeroUsize);
 impl Vacant {
     /// # Safety
     /// The slot is pooled, and nobody else has it.
-    #[inline(always)]
     pub unsafe fn new(slot: Slot) -> Self {
         // SAFETY: no bag lies at zero.
         Self(unsafe { NonZeroUsize::new_unchecked(slot.start) })
     }
 
-    #[inline(always)]
     pub fn address(&self) -> usize {
         self.0.get()
     }
@@ -122,7 +118,6 @@ impl Ready {
         self.vacant
     }
 
-    #[inline(always)]
     pub fn vacant(&self) -> &Vacant {
         &self.vacant
     }
@@ -166,7 +161,9 @@ impl Ready {
             }
             slot.state.acquire(state).then_some(())?;
             list.pop().unwrap_unchecked();
-            list.last().inspect(|next| witness.foresee(slot_of(next)));
+            if let Some(next) = list.last() {
+                witness.foresee(slot_of(next));
+            }
             let (block, last) = (Block { start, size }, state.has_block());
             let before = Tenancy::Vacant(last.then(|| slot.block(state)));
             witness.observe(
@@ -175,7 +172,7 @@ impl Ready {
                 before,
                 Tenancy::Live(block),
             );
-            mark.inspect(|mark| mark.remove());
+            mark.unwrap_or_default().remove();
             if request.zeroed && !checks.wipe {
                 bytes::wipe_used_pages(block.span());
             }
@@ -236,11 +233,9 @@ impl<'a> Live<'a> {
         claim: Claim,
     ) -> Option<Self> {
         let state = slot.state.load();
-        let block = slot.block(state);
-        if !state.is_live(claim.family) || block.start != address || !claim.agrees_with(block.size)
-        {
-            return None;
-        }
+        state.is_live(claim.family).then_some(())?;
+        let block = slot.block_in_use(state);
+        (block.start == address && claim.agrees_with(block.size)).then_some(())?;
         // SAFETY: the caller's promise.
         let live = unsafe { Self::acquire(checks, slot, state, block) }?;
         if !live.is_intact() {
@@ -285,25 +280,20 @@ impl<'a> Live<'a> {
         witness.observe(self.slot, key, Tenancy::Live(self.block), next);
     }
 
-    #[inline(always)]
-    pub fn block(&self) -> Block {
-        self.block
-    }
-
-    #[inline(always)]
     pub fn slot(&self) -> Slot {
         self.slot
     }
 
     /// Gives the block back to the program, as it was.
     #[inline(always)]
-    pub fn restore(self) {
+    pub fn restore(self) -> Block {
         self.slot.state.publish(self.state);
+        self.block
     }
 
     /// Whether a block of `size` can lie where this one does, and would use enough of its slot.
     #[inline(always)]
-    pub fn fits(&self, size: usize) -> bool {
+    fn fits(&self, size: usize) -> bool {
         let (class, slot) = (self.slot.class, self.slot.span());
         if self.state.is_damaged() || class == SizeClass::EMPTY {
             return false;
@@ -355,7 +345,7 @@ impl<'a> Live<'a> {
         unsafe {
             self.checks.erase(self.slot, self.block);
             let mark = self.checks.mark_of(self.slot, self.block, || self.tag);
-            mark.inspect(|mark| mark.write());
+            mark.unwrap_or_default().write();
             self.slot.state.publish(self.state.pooled(History::Freed));
             Vacant::new(self.slot)
         }

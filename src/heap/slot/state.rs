@@ -55,19 +55,16 @@ impl State {
     /// Of a slot that touches a guard, or is left empty so that overflows hit nothing.
     pub const SKIPPED: Self = Self(0x70);
 
-    #[inline(always)]
     pub const fn live(family: Family, size_bits: usize) -> Self {
         Self(LIVE | (family as u8) << 4 | size_bits as u8 & SIZE)
     }
 
     /// Of a slot that is in a pool, in a thread's list, or held by a gate.
-    #[inline(always)]
     pub const fn pooled(self, history: History) -> Self {
         self.with(POOLED | (history as u8) << 4)
     }
 
     /// Of a slot that is being changed, or that is lost for good.
-    #[inline(always)]
     pub const fn busy(self) -> Self {
         self.with(BUSY)
     }
@@ -78,7 +75,6 @@ impl State {
     }
 
     /// Of a vacant slot that leaves its bag for a pool, or comes back.
-    #[inline(always)]
     pub const fn moved(self) -> Self {
         Self(self.0 ^ POOLED)
     }
@@ -88,12 +84,10 @@ impl State {
         self.with(self.0 & HOLDER | (History::Released as u8) << 4)
     }
 
-    #[inline(always)]
     const fn with(self, high_bits: u8) -> Self {
         Self(high_bits | self.0 & SIZE)
     }
 
-    #[inline(always)]
     pub const fn size_bits(self) -> usize {
         (self.0 & SIZE) as usize
     }
@@ -115,13 +109,11 @@ impl State {
         self != Self::SKIPPED && self.history() != Some(History::Unused)
     }
 
-    #[inline(always)]
     pub const fn is_in_bag(self) -> bool {
         self.0 < BUSY
     }
 
     /// False while it is pinned.
-    #[inline(always)]
     pub const fn is_pooled(self) -> bool {
         self.0.wrapping_sub(POOLED) < HISTORY
     }
@@ -131,18 +123,15 @@ impl State {
     }
 
     /// Whether the program has the block.
-    #[inline(always)]
     pub const fn is_in_use(self) -> bool {
         self.0 >= DAMAGED
     }
 
     /// Whether the block is of `family`, and neither damaged nor pinned.
-    #[inline(always)]
     pub const fn is_live(self, family: Family) -> bool {
-        self.0 & !SIZE == Self::live(family, 0).0
+        self.0.wrapping_sub(Self::live(family, 0).0) <= SIZE
     }
 
-    #[inline(always)]
     pub const fn is_damaged(self) -> bool {
         self.0 & !SIZE == DAMAGED
     }
@@ -171,7 +160,6 @@ pub(crate) const USED: Filter = |states| (states << 2 ^ states << 3) & !(states 
 pub(crate) struct StateCell(AtomicU8);
 
 impl StateCell {
-    #[inline(always)]
     pub fn load(&self) -> State {
         State(self.0.load(Acquire))
     }
@@ -200,12 +188,10 @@ impl StateCell {
     }
 
     /// The caller has the slot: it is busy or pinned, or in its bag under the lock.
-    #[inline(always)]
     pub fn publish(&self, state: State) {
         self.0.store(state.0, Release);
     }
 
-    #[inline(always)]
     fn swap(&self, from: State, to: State) -> bool {
         (self.0.compare_exchange(from.0, to.0, AcqRel, Relaxed)).is_ok()
     }

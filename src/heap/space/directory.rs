@@ -45,7 +45,6 @@ impl<T: Default> Directory<T> {
         }
     }
 
-    #[inline(always)]
     pub fn get_mut(&mut self, key: u32) -> Option<&mut T> {
         // SAFETY: values last as long as the arena, and are borrowed as the directory is.
         Some(unsafe { self.probe(key)?.value?.as_mut() })

@@ -31,19 +31,16 @@ impl Entry {
 
     /// # Safety
     /// The entry has the flag for a `T`.
-    #[inline(always)]
     pub unsafe fn record<T>(self) -> &'static T {
         // SAFETY: the entry was made from such a record, and records last as the heap does.
         unsafe { &*core::ptr::with_exposed_provenance(self.0 >> 16) }
     }
 
     /// That of a mapped bag, and otherwise the one for empty blocks.
-    #[inline(always)]
     pub fn class(self) -> SizeClass {
         SizeClass::numbered(self.0)
     }
 
-    #[inline(always)]
     pub fn has(self, flag: usize) -> bool {
         self.0 & flag != 0
     }
@@ -62,26 +59,22 @@ impl AddressMap {
 
     #[inline(always)]
     pub fn cell(self, address: usize) -> Option<&'static AtomicUsize> {
-        let granule = address / GRANULE;
-        let leaf = self.0.get(granule / FAN_OUT)?.load(Acquire);
+        let leaf = self.0.get(address / GRANULE / FAN_OUT)?.load(Acquire);
         // SAFETY: the pointer is null, or to a leaf in the arena.
-        Some(&unsafe { leaf.as_ref() }?[granule % FAN_OUT])
+        Some(&unsafe { leaf.as_ref() }?[(address as u32 / GRANULE as u32) as usize])
     }
 
     /// `None` far from any address that has an owner.
-    #[inline(always)]
     pub fn find(self, address: usize) -> Option<Entry> {
         Some(Entry(self.cell(address)?.load(Acquire)))
     }
 
-    #[inline(always)]
     pub fn get(self, address: usize) -> Entry {
         self.find(address).unwrap_or(Entry::NOBODY)
     }
 
     /// # Safety
     /// `address` has an entry.
-    #[inline(always)]
     pub unsafe fn get_known(self, address: usize) -> Entry {
         // SAFETY: the caller's promise.
         Entry(unsafe { self.cell(address).unwrap_unchecked() }.load(Relaxed))

@@ -28,7 +28,6 @@ impl<T> Default for Ring<T> {
 }
 
 impl<T> Ring<T> {
-    #[inline(always)]
     pub fn len(&self) -> usize {
         self.back.wrapping_sub(self.front)
     }
@@ -106,7 +105,6 @@ impl<T> Ring<T> {
         self.front = ring.front;
     }
 
-    #[inline(always)]
     pub fn pop_front(&mut self) -> Option<T> {
         self.take_front(1).next()
     }

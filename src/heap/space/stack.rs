@@ -29,7 +29,6 @@ impl<T> Default for Stack<T> {
 }
 
 impl<T> Stack<T> {
-    #[inline(always)]
     pub fn capacity(&self) -> usize {
         self.capacity as usize
     }
@@ -46,7 +45,6 @@ impl<T> Stack<T> {
         Some(())
     }
 
-    #[inline(always)]
     pub fn room(&mut self) -> Option<Room<'_, T>> {
         (self.len < self.capacity).then_some(Room(self))
     }
@@ -58,17 +56,20 @@ impl<T> Stack<T> {
     }
 
     /// Adds as many of `items` as there is room for. The others are not read.
-    #[inline(always)]
     pub fn extend(&mut self, items: impl Iterator<Item = T>) {
-        let (mut stack, mut items) = (Self { ..*self }, items);
-        while stack.len < stack.capacity
-            && let Some(item) = items.next()
-        {
+        self.extend_with(items, |item| item);
+    }
+
+    /// As `extend` of a mapped iterator, but sure to be one loop.
+    #[inline(always)]
+    pub fn extend_with<S>(&mut self, items: impl Iterator<Item = S>, mut make: impl FnMut(S) -> T) {
+        let (first, mut len) = (self.items, self.len());
+        for (index, item) in (len..self.capacity()).zip(items) {
             // SAFETY: the place is below the capacity.
-            unsafe { stack.items.add(stack.len()).write(item) };
-            stack.len += 1;
+            unsafe { first.add(index).write(make(item)) };
+            len = index + 1;
         }
-        self.len = stack.len;
+        self.len = len as u32;
     }
 
     #[inline(always)]
@@ -79,7 +80,6 @@ impl<T> Stack<T> {
     }
 
     /// Removes every item, oldest first.
-    #[inline(always)]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = T> {
         self.drain_from(0)
     }
@@ -109,7 +109,6 @@ impl<T> Room<'_, T> {
 impl<T> Deref for Stack<T> {
     type Target = [T];
 
-    #[inline(always)]
     fn deref(&self) -> &[T] {
         // SAFETY: that many items are written.
         unsafe { NonNull::slice_from_raw_parts(self.items, self.len as usize).as_ref() }
@@ -117,7 +116,6 @@ impl<T> Deref for Stack<T> {
 }
 
 impl<T> DerefMut for Stack<T> {
-    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: that many items are written, and the stack is borrowed exclusively.
         unsafe { NonNull::slice_from_raw_parts(self.items, self.len as usize).as_mut() }

@@ -25,7 +25,6 @@ impl<T> Table<T> {
         }
     }
 
-    #[inline]
     pub fn len(&self) -> usize {
         self.len.load(Acquire)
     }
@@ -44,7 +43,6 @@ impl<T> Table<T> {
         Some(self.chunks.get(chunk)?.load(Relaxed).wrapping_add(place))
     }
 
-    #[inline]
     pub fn get(&self, index: usize) -> Option<&T> {
         // SAFETY: entries below `len` were written before `len` passed them.
         self.entry(index).map(|entry| unsafe { &*entry })

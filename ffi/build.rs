@@ -40,5 +40,5 @@ fn main() {
     }
     wrap(&["pthread_key_create", "pthread_key_delete"]);
     wrap(&["pthread_setspecific", "pthread_getcpuclockid"]);
-    wrap(&["getauxval"]);
+    wrap(&["pthread_getattr_np", "pthread_attr_getstack", "getauxval"]);
 }

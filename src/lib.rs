@@ -49,7 +49,7 @@ cfg_if! {
 
         mod process; // start-up, threads, fork, the front ends' calls; the only place that dies
 
-        mod modes; // sites, server, pkey, sample and sweep
+        mod modes; // what the default does without
 
         mod scan; // reading the program's memory for pointers
 
@@ -92,7 +92,7 @@ cfg_if! {
 pub use findings::{
     Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
 };
-pub use settings::{GuardSide, LogFormat, Metadata, OnError, Options, Quarantine, Sites};
+pub use settings::{GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Quarantine, Sites};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

@@ -4,7 +4,7 @@ use core::fmt::{self, Write};
 
 use super::escape::Quoted;
 use super::signature::Signature;
-use super::{Fault, Report, Stats, Time, json};
+use super::{Fault, Leak, LeakTotal, Report, Stats, Time, json};
 use crate::settings::LogFormat;
 use crate::sys::sandbox;
 
@@ -18,6 +18,8 @@ pub(crate) enum Entry<'a> {
     /// The number of faults that were left out.
     Withheld(usize),
     Statistics(&'a Stats),
+    Leak(&'a Leak),
+    Leaked(LeakTotal),
     /// A trouble that the program can go on with.
     Warning(fmt::Arguments<'a>),
     /// Why the program cannot go on.
@@ -42,6 +44,8 @@ impl Entry<'_> {
                 let process = sandbox::process();
                 write!(out, "guarder: statistics of process {process}\n{stats}")
             }
+            Self::Leak(leak) => write!(out, "{leak}"),
+            Self::Leaked(total) => write!(out, "{total}"),
             Self::Warning(reason) | Self::Stop(reason) => writeln!(out, "guarder: {reason}"),
         }
     }
@@ -61,6 +65,8 @@ impl Entry<'_> {
                 out.write_str(r#""stats":"#)?;
                 stats.write_json(out)
             }),
+            Self::Leak(leak) => json::write_line(out, Time::now(), |out| leak.write_json(out)),
+            Self::Leaked(total) => json::write_line(out, Time::now(), |out| total.write_json(out)),
             Self::Warning(text) => json::write_line(out, Time::now(), |out| {
                 write!(out, r#""warning":{}"#, Quoted(text))
             }),

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
-use super::Report;
+use super::{Report, hash};
 
 const REPORTS_A_MINUTE: usize = 32;
 
@@ -45,16 +45,12 @@ impl Journal {
 
 /// Stands for what the signature does, and is cheaper.
 fn fingerprint(report: &Report) -> u32 {
-    let mix = |hash: usize, frame: &usize| {
-        (hash.rotate_left(23) ^ frame).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-    };
     let marks = match (report.fault.late_mark(), &report.allocated) {
         (None, _) => report.detected.frames(),
         (Some(_), Some(allocated)) => allocated.frames(),
         (Some(mark), None) => &[mark],
     };
-    let hash = marks.iter().fold(report.fault.kind as usize, mix);
-    (hash >> 32) as u32 | 1
+    (hash(report.fault.kind as usize, marks) >> 32) as u32 | 1
 }
 
 #[cfg(test)]

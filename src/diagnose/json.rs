@@ -58,7 +58,7 @@ pub(super) fn write_report(out: &mut dyn Write, report: &Report) -> fmt::Result 
     Ok(())
 }
 
-fn write_trace(out: &mut dyn Write, event: &str, trace: &Trace) -> fmt::Result {
+pub(super) fn write_trace(out: &mut dyn Write, event: &str, trace: &Trace) -> fmt::Result {
     let mut namer = Namer::default();
     write!(out, r#","{event}":["#)?;
     for (index, &address) in trace.program_frames().iter().enumerate() {

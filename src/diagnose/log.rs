@@ -9,7 +9,7 @@ use core::{mem, ptr};
 
 use super::Entry;
 use super::spare::Spare;
-use crate::settings::{Destination, OnError, Options};
+use crate::settings::{Destination, Leaks, OnError, Options};
 use crate::sys::file::{Descriptor, File};
 use crate::sys::logging::{self, Framing};
 use crate::sys::{Scratch, sandbox};
@@ -21,7 +21,7 @@ const SYSLOG_PRIORITY: u8 = 11;
 
 /// The options of the process's heap.
 static OPTIONS: AtomicPtr<Options> = AtomicPtr::new(ptr::null_mut());
-/// A copy of stderr, which many programs close as they exit, before the statistics are printed.
+/// A copy of stderr, which many programs close as they exit, before statistics and leaks are printed.
 static SPARE_STDERR: Spare = Spare::new();
 /// The log at `log_path`, for a program that changes its user or its root, or enters a sandbox.
 static SPARE_LOG: Spare = Spare::new();
@@ -31,7 +31,9 @@ static SPARE_IS_STREAM: AtomicBool = AtomicBool::new(false);
 pub(crate) fn open(options: &'static Options) {
     OPTIONS.store(ptr::from_ref(options).cast_mut(), Release);
     match options.log_path.destination() {
-        Destination::Stderr if options.stats => SPARE_STDERR.keep(Descriptor::STDERR, 100),
+        Destination::Stderr if options.stats || options.leaks != Leaks::Off => {
+            SPARE_STDERR.keep(Descriptor::STDERR, 100)
+        }
         Destination::File(_) if logging::is_superuser() => keep_open(),
         _ => {}
     }
@@ -78,8 +80,11 @@ fn options<'a>() -> &'a Options {
 #[inline(never)]
 pub(crate) fn write(entry: Entry) -> bool {
     let destination = options().log_path.destination();
-    let is_statistics = matches!(entry, Entry::Statistics(_));
-    let spare = is_statistics.then(|| SPARE_STDERR.get()).flatten();
+    let is_at_exit = matches!(
+        entry,
+        Entry::Statistics(_) | Entry::Leak(_) | Entry::Leaked(_)
+    );
+    let spare = is_at_exit.then(|| SPARE_STDERR.get()).flatten();
     let stderr = spare.unwrap_or(Descriptor::STDERR);
     let is_on_stderr = LazyCell::new(|| send(entry, stderr, Framing::Lines));
     if sandbox::is_entered() {
@@ -95,7 +100,7 @@ pub(crate) fn write(entry: Entry) -> bool {
     let to_syslog =
         || logging::system_log().is_some_and(|(log, how)| send(entry, log.descriptor(), how));
     match destination {
-        Destination::Stderr if is_statistics => to_stderr(),
+        Destination::Stderr if is_at_exit => to_stderr(),
         Destination::Stderr => to_stderr() || to_syslog(),
         Destination::Syslog => to_syslog() || send_to_spare(entry) || to_stderr(),
         Destination::File(path) => append(entry, path) || to_stderr() || to_syslog(),

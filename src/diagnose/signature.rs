@@ -2,8 +2,8 @@
 
 use core::fmt::{self, Write};
 
-use super::Report;
 use super::escape::{Hex, Lossy};
+use super::{Report, Trace};
 use crate::sys::module::Module;
 
 /// More frames would tell apart the callers of one faulty function.
@@ -30,15 +30,19 @@ impl Signature {
                 return signature;
             }
         };
+        signature.add_frames(trace);
+        signature
+    }
+
+    pub fn add_frames(&mut self, trace: &Trace) {
         let frames = trace.program_frames();
         // In a stripped program the allocator's frames cannot be told from the rest.
         let may_hold_ours = frames.len() == trace.frames().len();
         for &address in frames.iter().take(FRAMES << u32::from(may_hold_ours)) {
             if let Some(module) = Module::containing(address) {
-                signature.add(Some(module), address.wrapping_sub(module.bias));
+                self.add(Some(module), address.wrapping_sub(module.bias));
             }
         }
-        signature
     }
 
     fn add(&mut self, module: Option<Module>, number: usize) {

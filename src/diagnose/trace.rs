@@ -60,6 +60,14 @@ impl fmt::Display for Trace {
     }
 }
 
+/// Tells stacks apart within one run.
+pub(crate) fn hash(seed: usize, frames: &[usize]) -> usize {
+    let mix = |hash: usize, frame: &usize| {
+        (hash.rotate_left(23) ^ frame).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    };
+    frames.iter().fold(seed, mix)
+}
+
 /// Where a sampled block was allocated and freed.
 #[derive(Default)]
 pub(crate) struct History {

@@ -1,6 +1,7 @@
 //! What the default does without. Each mode answers one of the core's questions its own way, and
 //! none imports another.
 
+pub(crate) mod leaks; // which blocks has the program lost?
 pub(crate) mod pkey; // what surrounds the allocator's own work?
 pub(crate) mod sample; // does this block get pages of its own?
 pub(crate) mod server; // who keeps the ledger?

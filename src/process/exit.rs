@@ -1,8 +1,8 @@
 //! What happens as the program exits, or the library is unloaded.
 
-use super::{failure, raw, start, thread, trap};
+use super::{failure, leaks, raw, start, thread, trap};
 use crate::diagnose::{Entry, log};
-use crate::settings::OnError;
+use crate::settings::{Leaks, OnError};
 use crate::sys;
 use crate::sys::module::{Module, exported_name};
 use crate::sys::unwind::Frame;
@@ -28,6 +28,9 @@ extern "C" fn on_exit() {
     }
     if runtime.heap.options.stats {
         print_stats();
+    }
+    if runtime.heap.options.leaks != Leaks::Off {
+        leaks::check_last();
     }
     if cfg!(feature = "serves-libc") || !is_being_unloaded() {
         return;

@@ -9,6 +9,7 @@ pub mod fast;
 mod fork;
 mod global;
 mod history;
+mod leaks;
 mod libc_names;
 mod log;
 mod partition;

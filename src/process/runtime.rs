@@ -8,6 +8,7 @@ use crate::heap::fast::{self, Reach};
 use crate::heap::slot::Witness;
 use crate::heap::space::{Arena, Shield};
 use crate::heap::{Cache, Claim, Heap, Request, Seams};
+use crate::modes::leaks::{self, Suppressions};
 use crate::modes::server::Server;
 use crate::modes::sites::{self, Classifier};
 use crate::modes::sweep::Sweeper;
@@ -26,6 +27,7 @@ pub(crate) struct Runtime {
     pub sites: Option<Classifier>,
     pub server: Option<&'static Server>,
     pub sweeper: Option<&'static Sweeper>,
+    pub suppressions: Option<Suppressions>,
 }
 
 impl Runtime {
@@ -72,6 +74,7 @@ impl Runtime {
                 arena,
             )?);
         }
+        let suppressions = leaks::prepare(&mut options);
         if options.sample != 0 {
             sample::adjust(&mut seams.rules, options.sample);
         }
@@ -82,6 +85,7 @@ impl Runtime {
             sites: classifier,
             server,
             sweeper,
+            suppressions,
         })
     }
 

@@ -29,10 +29,8 @@ pub(super) fn get(base: &Options) -> Options {
         let is_launched = !base.ignore_environment
             && environment::variable(LAUNCHED.as_bytes()).is_some()
             && !environment::is_privileged();
-        settings.settle_handler(
-            is_launched,
-            cfg!(feature = "serves-libc") || module::is_in_program(),
-        );
+        let is_permanent = cfg!(feature = "serves-libc") || module::is_in_program();
+        settings.settle_handler(is_launched, is_permanent);
         if settings.options.log_path.is_relative() {
             anchor_log(&mut settings.options);
         }
@@ -41,6 +39,7 @@ pub(super) fn get(base: &Options) -> Options {
             check_copies: cfg!(feature = "serves-libc") && replaces_copies(),
             // musl has no deep binding, and calls some of its names for blocks of its own.
             redirect_libc: is_malloc && cfg!(target_env = "gnu"),
+            leaks: is_permanent,
         });
         status::publish(&settings, is_malloc);
         settings.options

@@ -13,8 +13,9 @@ use super::runtime::Runtime;
 use super::{failure, fork, start};
 use crate::diagnose::status;
 use crate::heap::{Cache, Faults};
+use crate::settings::Leaks;
 use crate::sys::pkey::Key;
-use crate::sys::tls;
+use crate::sys::{stack, tls};
 
 /// `tls::THREAD` counts calls up to this, and then holds the address of the thread's cache.
 const CALLS_BEFORE_KEEPING: usize = 32;
@@ -167,6 +168,10 @@ extern "C" fn on_exit(_: *mut c_void) {
     if let Some(cache) = unsafe { cache.as_mut() } {
         report(runtime, runtime.heap.retire_cache(cache));
         status::note_live_bytes(runtime.heap.bytes_in_use());
+    }
+    // libc keeps the stack for another thread, and a pointer left on it would hide a leak.
+    if runtime.heap.options.leaks != Leaks::Off {
+        stack::erase_below();
     }
 }
 

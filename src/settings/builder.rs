@@ -2,8 +2,8 @@
 
 use super::types::MAX_ENTROPY;
 use super::{
-    Copies, GuardSide, LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio, Sites,
-    Wipe,
+    Copies, GuardSide, Leaks, LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio,
+    Sites, Wipe,
 };
 
 impl Options {
@@ -148,6 +148,21 @@ impl Options {
     /// Whether the whole heap is checked when the program exits.
     pub const fn check_at_exit(mut self, on: bool) -> Self {
         self.check_at_exit = on;
+        self
+    }
+
+    /// Whether the blocks that no pointer leads to are reported at exit. A library that can be
+    /// unloaded makes no such check.
+    pub const fn leaks(mut self, check: Leaks) -> Self {
+        self.leaks = check;
+        self
+    }
+
+    /// Leaves out the leaks that this file names, in LeakSanitizer's form. Its path has at most 255
+    /// bytes.
+    pub const fn leak_suppressions(mut self, path: &str) -> Self {
+        self.leak_suppressions =
+            LogPath::new(path.as_bytes()).expect("the path is too long or holds a NUL");
         self
     }
 

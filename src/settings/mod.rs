@@ -17,7 +17,7 @@ pub(crate) use config::{FILE, LONGEST_FILE};
 pub(crate) use origin::{Abilities, Origin, Settings};
 pub(crate) use table::Help;
 pub(crate) use types::{Allocator, Copies, Destination, LogPath, Ratio, Wipe};
-pub use types::{GuardSide, LogFormat, Metadata, OnError, Quarantine, Sites};
+pub use types::{GuardSide, Leaks, LogFormat, Metadata, OnError, Quarantine, Sites};
 
 /// The variable by which the launcher makes itself known.
 pub(crate) const LAUNCHED: &str = "GUARDER_LAUNCHED=";
@@ -67,6 +67,8 @@ pub struct Options {
     pub(crate) guard_align: u8,
     pub(crate) metadata: Metadata,
     pub(crate) check_at_exit: bool,
+    pub(crate) leaks: Leaks,
+    pub(crate) leak_suppressions: LogPath,
     pub(crate) on_error: OnError,
     pub(crate) log_path: LogPath,
     pub(crate) log_format: LogFormat,
@@ -112,6 +114,8 @@ impl Options {
             guard_align: 16,
             metadata: Metadata::Local,
             check_at_exit: false,
+            leaks: Leaks::Off,
+            leak_suppressions: LogPath::NONE,
             on_error: OnError::Abort,
             log_path: LogPath::STDERR,
             log_format: LogFormat::Text,
@@ -185,6 +189,8 @@ impl Options {
             guard_align: self.guard_align,
             metadata: self.metadata,
             check_at_exit: self.check_at_exit,
+            leaks: self.leaks,
+            leak_suppressions: self.leak_suppressions,
             on_error: self.on_error,
             log_path: self.log_path,
             log_format: self.log_format,

@@ -5,7 +5,7 @@ use core::fmt;
 use super::parse::{self, Setting};
 use super::shown::Shown;
 use super::table::TABLE;
-use super::{Allocator, Copies, Options};
+use super::{Allocator, Copies, Leaks, Options};
 
 /// The last place that named an option, or that changed it by naming a preset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,7 @@ impl Origin {
 pub(crate) struct Abilities {
     pub check_copies: bool,
     pub redirect_libc: bool,
+    pub leaks: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +68,9 @@ impl Settings {
         let (before, is_serving) = (self.options, self.options.allocator != Allocator::System);
         if !(is_serving && abilities.check_copies) {
             self.options.check_copies = Copies::Off;
+        }
+        if !(is_serving && abilities.leaks) {
+            self.options.leaks = Leaks::Off;
         }
         self.options.redirect_libc &= is_serving && abilities.redirect_libc;
         self.note_changes(&before, Origin::Unavailable);

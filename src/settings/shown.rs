@@ -59,6 +59,10 @@ pub(super) fn log_path(path: &LogPath) -> Shown<'_> {
     }
 }
 
+pub(super) fn file(path: &LogPath) -> Shown<'_> {
+    (path.as_file()).map_or(Shown::Word("none"), |path| Shown::Path(path.to_bytes()))
+}
+
 impl fmt::Display for Shown<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match *self {

@@ -4,7 +4,9 @@ use core::fmt;
 
 use super::shown::{self, Shown};
 use super::value::{self, choice, is, letters};
-use super::{Allocator, Copies, GuardSide, LogFormat, Metadata, OnError, Options, Ratio, Wipe};
+use super::{
+    Allocator, Copies, GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Ratio, Wipe,
+};
 
 #[derive(Debug)]
 pub(super) struct Entry {
@@ -25,6 +27,11 @@ const METADATA: &[(&str, Metadata)] = &[
     ("local", Metadata::Local),
     ("pkey", Metadata::Pkey),
     ("server", Metadata::Server),
+];
+const LEAKS: &[(&str, Leaks)] = &[
+    ("off", Leaks::Off),
+    ("on", Leaks::On),
+    ("fail", Leaks::Fail),
 ];
 const ON_ERROR: &[(&str, OnError)] = &[("abort", OnError::Abort), ("log", OnError::Log)];
 const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
@@ -270,6 +277,25 @@ pub(super) static TABLE: &[Entry] = &[
         help: "Check the whole heap when the program exits",
         set: |options, text| value::switch(text).map(|new| options.check_at_exit = new),
         get: |options| shown::switch(options.check_at_exit),
+    },
+    Entry {
+        name: "leaks",
+        range: "off, on or fail",
+        default: "off",
+        help: "At exit, report the blocks that no pointer leads to",
+        set: |options, text| {
+            let switched = value::switch(text).map(|on| LEAKS[usize::from(on)].1);
+            (switched.or(choice(text, LEAKS))).map(|new| options.leaks = new)
+        },
+        get: |options| shown::choice(options.leaks, LEAKS),
+    },
+    Entry {
+        name: "leak_suppressions",
+        range: "none, or a path of up to 255 bytes",
+        default: "none",
+        help: "A file that names the functions and libraries whose leaks are known",
+        set: |options, text| value::file(text).map(|new| options.leak_suppressions = new),
+        get: |options| shown::file(&options.leak_suppressions),
     },
     Entry {
         name: "on_error",

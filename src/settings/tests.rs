@@ -50,6 +50,8 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("sweep_share=1/2", base.sweep_share(1, 2)),
         ("metadata=server", base.metadata(Metadata::Server)),
         ("check_at_exit=on", base.check_at_exit(true)),
+        ("leaks=fail", base.leaks(Leaks::Fail)),
+        ("leak_suppressions=/a", base.leak_suppressions("/a")),
         ("on_error=log", base.on_error(OnError::Log)),
         ("log_path=/Log/a-b_c", base.log_to("/Log/a-b_c")),
         ("log_format=json", base.log_format(LogFormat::Json)),

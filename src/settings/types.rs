@@ -74,6 +74,24 @@ pub enum Metadata {
     Server,
 }
 
+/// Whether the blocks that no pointer leads to are reported at exit.
+///
+/// ```
+/// use guarder::{Leaks, Options};
+///
+/// const OPTIONS: Options = Options::new().leaks(Leaks::Fail);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Leaks {
+    /// They are not looked for.
+    Off,
+    /// They are reported.
+    On,
+    /// They are reported, and make the exit status 23.
+    Fail,
+}
+
 /// What follows a report.
 ///
 /// ```
@@ -204,7 +222,8 @@ pub(crate) enum Destination<'a> {
 pub(crate) struct LogPath([u8; 256]);
 
 impl LogPath {
-    pub(super) const STDERR: Self = Self([0; _]);
+    pub(super) const NONE: Self = Self([0; _]);
+    pub(super) const STDERR: Self = Self::NONE;
     pub(super) const SYSLOG: Self = Self::new(b"syslog").unwrap();
 
     /// `None` if the path leaves no room for a NUL, or holds one.
@@ -217,12 +236,18 @@ impl LogPath {
         Some(inline)
     }
 
+    /// `None` if it is empty.
+    pub(crate) fn as_file(&self) -> Option<&CStr> {
+        CStr::from_bytes_until_nul(&self.0)
+            .ok()
+            .filter(|path| !path.is_empty())
+    }
+
     pub(crate) fn destination(&self) -> Destination<'_> {
-        let path = CStr::from_bytes_until_nul(&self.0).unwrap_or_default();
-        match path.to_bytes() {
-            b"" => Destination::Stderr,
-            b"syslog" => Destination::Syslog,
-            _ => Destination::File(path),
+        match self.as_file() {
+            None => Destination::Stderr,
+            Some(path) if path == c"syslog" => Destination::Syslog,
+            Some(path) => Destination::File(path),
         }
     }
 

@@ -141,3 +141,7 @@ pub(super) fn log_path(text: &[u8]) -> Option<LogPath> {
     let words = [("stderr", LogPath::STDERR), ("syslog", LogPath::SYSLOG)];
     choice(text, &words).or_else(|| LogPath::new(text))
 }
+
+pub(super) fn file(text: &[u8]) -> Option<LogPath> {
+    choice(text, &[("none", LogPath::NONE)]).or_else(|| LogPath::new(text))
+}

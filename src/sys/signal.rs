@@ -63,6 +63,21 @@ pub(super) fn reset(signal: c_int) {
     exchange(signal, &Action::default());
 }
 
+/// Makes `handler` the action for `signal`. No other handler interrupts it.
+pub(super) fn handle(signal: c_int, handler: Handler) {
+    let action = Action::default().redirected(handler);
+    exchange(signal, &Action { mask: !0, ..action });
+}
+
+/// Whether the signal has made a system call fail, as it does any that sleeps for a time.
+pub(super) fn has_interrupted(context: &libc::ucontext_t) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let result = context.uc_mcontext.gregs[libc::REG_RAX as usize];
+    #[cfg(target_arch = "aarch64")]
+    let result = context.uc_mcontext.regs[0].cast_signed();
+    result == -i64::from(libc::EINTR)
+}
+
 fn bits(flags: c_int) -> u64 {
     flags.cast_unsigned().into()
 }

@@ -117,7 +117,8 @@ declare! {
     others {
         dlopen, dlmopen, dlsym, dlvsym,
         sigaction, signal, __sysv_signal, prctl, chroot,
-        pthread_key_create, pthread_key_delete, pthread_setspecific, pthread_getcpuclockid
+        pthread_key_create, pthread_key_delete, pthread_setspecific, pthread_getcpuclockid,
+        pthread_getattr_np, pthread_attr_getstack
     }
 
     // What this library needs of libc itself, past any hook.

@@ -106,11 +106,11 @@ mod glibc {
         ($($name:ident),*) => {$(
             alias!(concat!("__wrap_", stringify!($name)) => $name);
 
-            unsafe extern "C" fn $name(first: usize, second: usize) -> c_int {
-                // SAFETY: each takes at most two words, for which the caller answers.
+            unsafe extern "C" fn $name(first: usize, second: usize, third: usize) -> c_int {
+                // SAFETY: each takes at most three words, for which the caller answers.
                 unsafe {
-                    let next = Function::$name.find::<unsafe extern "C" fn(usize, usize) -> c_int>();
-                    next.map_or(0, |next| next(first, second))
+                    let next = Function::$name.find::<unsafe extern "C" fn(usize, usize, usize) -> c_int>();
+                    next.map_or(0, |next| next(first, second, third))
                 }
             }
         )*};
@@ -120,6 +120,8 @@ mod glibc {
         pthread_key_create,
         pthread_key_delete,
         pthread_setspecific,
-        pthread_getcpuclockid
+        pthread_getcpuclockid,
+        pthread_getattr_np,
+        pthread_attr_getstack
     );
 }

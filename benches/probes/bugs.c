@@ -93,6 +93,15 @@ static void over_read(size_t size, size_t claimed) {
 static void over_read_1k(void) { over_read(SMALL, KIB); }
 static void heartbleed(void) { over_read(17 * KIB, 64 * KIB); }
 
+// The kernel makes the copy, as when a server sends a reply of the length that the request claimed.
+static void write_leak(void) {
+    static char reply[2000];
+    int ends[2];
+    if (pipe(ends)) _exit(1);
+    if (write(ends[1], among_secrets(SMALL), wrongly(sizeof reply, SMALL)) > 0) read(ends[0], reply, sizeof reply);
+    if (memmem(reply, sizeof reply, "ssssssss", 8)) _exit(HARM);
+}
+
 static void free_static(void) {
     static _Alignas(16) char line[256];
     char *volatile buffers[] = {among_secrets(SMALL), line + 64};
@@ -143,5 +152,6 @@ static void write_after_spray(void) {
 }
 
 CASES(CASE(off_by_one), CASE(long_overflow), CASE(overflow_never_freed), CASE(overflow_leaked_canary),
-      CASE(overflow_by_index), CASE(over_read_1k), CASE(heartbleed), CASE(free_static), CASE(double_free),
-      CASE(double_free_after_malloc), CASE(read_after_free), CASE(write_after_free), CASE(write_after_spray))
+      CASE(overflow_by_index), CASE(over_read_1k), CASE(heartbleed), CASE(write_leak), CASE(free_static),
+      CASE(double_free), CASE(double_free_after_malloc), CASE(read_after_free), CASE(write_after_free),
+      CASE(write_after_spray))

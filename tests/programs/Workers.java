@@ -6,6 +6,8 @@ import java.util.stream.IntStream;
 import java.util.zip.*;
 
 public class Workers {
+    static int descend() { return descend() + 1; }
+
     static long work(int seed, int rounds) {
         var random = new Random(seed);
         var checksum = new CRC32();
@@ -25,6 +27,11 @@ public class Workers {
             } catch (NullPointerException expected) {
                 checksum.update(round);
             }
+        }
+        try {
+            descend();
+        } catch (StackOverflowError expected) {
+            checksum.update(seed);
         }
         System.gc();
         return checksum.getValue();

@@ -97,7 +97,7 @@ fn faults_in_c_are_traced() {
 #[test]
 fn faults_in_cpp_are_traced() {
     assert_each_fault_is_traced(cpp, " shop::");
-    let mixed = cpp("mixes_families").options("preset=debug,strict_delete");
+    let mixed = cpp("mixes_families").options("preset=debug");
     let outcome = mixed.dies(SIGABRT, "guarder: family mismatch");
     assert_names(&outcome, "detected", " shop::mixes_families");
     assert_names(&outcome, "allocated", " shop::make_block");

@@ -53,6 +53,42 @@ fn with_the_side_chosen_a_read_that_is_off_by_one_is_trapped_at_every_size() {
 }
 
 #[test]
+fn debug_finds_what_misses_the_guard_at_every_size() {
+    for side in ["after", "before"] {
+        let options = format!("preset=debug,guard_side={side}");
+        for name in [
+            "loops_past_the_end_and_never_frees",
+            "copies_from_past_the_end",
+        ] {
+            for size in (1..=33).chain([4095, 4096, 4097, 70_001, 3_000_000]) {
+                let case = program("off_by_one.c").case(name).arg(size);
+                let outcome = case.options(&options).output();
+                let is_reported = outcome.stderr.starts_with("guarder: heap overflow");
+                assert!(is_reported && outcome.signal().is_some(), "{outcome}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_advice_leads_on_when_the_kernel_made_the_write() {
+    let case = |name| program("off_by_one.c").case(name).arg(48);
+    let overflow = case("kernel_writes_past_the_end");
+    (overflow.clone()).dies(SIGABRT, "write: guard_side=before shows where");
+    let silent = overflow.clone().options("preset=debug,guard_side=after");
+    assert_eq!(silent.succeeds().stderr, "");
+    let traced = overflow.options("preset=debug,guard_side=before");
+    let traced = traced.dies(SIGABRT, "write: strace -k");
+    let (_, origin) = traced.stderr.split_once("allocated in").unwrap();
+    assert!(origin.contains(" kernel_writes_past_the_end+"), "{traced}");
+
+    let stale = case("kernel_writes_after_free");
+    stale.clone().dies(SIGABRT, "write: strace -k");
+    let refused = stale.options("preset=debug").succeeds();
+    assert_eq!(refused.stderr, "getrandom: Bad address\n");
+}
+
+#[test]
 fn guards_of_other_blocks_are_explained_too() {
     case("reads_an_empty_block").dies(SIGSEGV, "(block of 0 bytes");
     let rare = case("reads_into_a_bags_guard").options("sample=4000000000");

@@ -38,6 +38,7 @@ impl Report {
         let was_found_late = fault.changed.is_some();
         let purpose = match (was_found_late, fault.block, &self.allocated) {
             (true, ..) if fault.kind != FaultKind::WriteAfterFree || self.allocated.is_none() => {
+                self.write_way_round_the_kernel(out)?;
                 "stop at the faulty access"
             }
             (_, Some(_), None) => "see where the block came from",
@@ -57,6 +58,20 @@ impl Report {
             _ => {}
         }
         writeln!(out, " {}", ShellWord(Printable(Program)))
+    }
+
+    /// A guard page fails a system call, and raises no signal. With the guard on the far side, the
+    /// damage is found as it was here, but in a block that has a history.
+    fn write_way_round_the_kernel(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        let way = match (self.fault.kind, &self.allocated) {
+            (FaultKind::Overflow, None) => "guard_side=before shows where the block came from",
+            (FaultKind::Underflow, None) => "guard_side=after shows where the block came from",
+            _ => "strace -k shows the call that gives EFAULT or too few bytes",
+        };
+        writeln!(
+            out,
+            "  if the run below reports nothing, a system call made the write: {way}"
+        )
     }
 }
 

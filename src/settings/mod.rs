@@ -171,13 +171,20 @@ impl Options {
         }
     }
 
-    /// The `debug` preset: the default, with every block [sampled](Self::sample).
+    /// The `debug` preset: every block is [sampled](Self::sample), copies and `delete` are held to
+    /// exact sizes, and the whole heap is checked at exit.
     ///
     /// ```
-    /// assert_eq!(guarder::Options::debug(), guarder::Options::new().sample(1));
+    /// assert_eq!(guarder::Options::debug().sample(1), guarder::Options::debug());
     /// ```
     pub const fn debug() -> Self {
-        Self::new().sample(1)
+        Self {
+            sample: 1,
+            check_copies: Copies::Exact,
+            strict_delete: true,
+            check_at_exit: true,
+            ..Self::new()
+        }
     }
 
     /// Takes from `preset` the settings in which presets differ, or may come to, and keeps the rest.
@@ -188,7 +195,7 @@ impl Options {
             guard_side: self.guard_side,
             guard_align: self.guard_align,
             metadata: self.metadata,
-            check_at_exit: self.check_at_exit,
+            check_at_exit: self.check_at_exit || preset.check_at_exit,
             leaks: self.leaks,
             leak_suppressions: self.leak_suppressions,
             on_error: self.on_error,

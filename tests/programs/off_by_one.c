@@ -1,4 +1,7 @@
 // Accesses that miss a block by one byte. Argument: the block's size.
+#include <sys/random.h>
+#include <sys/syscall.h>
+
 #include "scenario.h"
 
 #define FRAME static __attribute__((noinline))
@@ -24,12 +27,33 @@ FRAME void writes_after_free(void) {
     free((void *)bytes), bytes[0] = 'x';
 }
 
+// No guard page reports these: it makes the call fail.
+FRAME void kernel_writes_past_the_end(void) {
+    char *bytes = (char *)block();
+    getrandom(bytes + number_argument(0), 8, 0), free(bytes);
+}
+
+FRAME void kernel_writes_after_free(void) {
+    char *bytes = (char *)block();
+    free(bytes);
+    if (getrandom(bytes, 8, 0) < 0) perror("getrandom");
+}
+
+FRAME void loops_past_the_end_and_never_frees(void) {
+    volatile char *bytes = block();
+    for (long at = 0; at <= number_argument(0); at++) bytes[at] = 0;
+}
+
+FRAME void copies_from_past_the_end(void) {
+    memcpy(malloc(number_argument(0) + 1), (char *)block(), number_argument(0) + 1);
+}
+
 // The kernel tries the read, so that one process can try many.
 static int is_readable(const char *address) {
     static int ends[2];
     char byte;
     EXPECT(ends[1] || !pipe(ends));
-    return write(ends[1], address, 1) == 1 && read(ends[0], &byte, 1) == 1;
+    return syscall(SYS_write, ends[1], address, 1) == 1 && read(ends[0], &byte, 1) == 1;
 }
 
 // Every size up to two pages and a bit, and then a spread, from each function that gives a block.
@@ -53,4 +77,5 @@ static void always_traps_reads_before_the_start(void) { expect_traps(0); }
 
 CASES(CASE(reads_past_the_end), CASE(reads_before_the_start), CASE(writes_past_the_end),
       CASE(writes_before_the_start), CASE(writes_after_free), CASE(always_traps_reads_past_the_end),
-      CASE(always_traps_reads_before_the_start))
+      CASE(always_traps_reads_before_the_start), CASE(kernel_writes_past_the_end), CASE(kernel_writes_after_free),
+      CASE(loops_past_the_end_and_never_frees), CASE(copies_from_past_the_end))

@@ -108,15 +108,15 @@ impl Heap {
     #[inline(always)]
     pub fn surely_fits(&self, address: usize, len: usize) -> bool {
         let entry = self.map.get(address);
-        let fits = |block: Block| {
-            let left = block.size.checked_sub(address.wrapping_sub(block.start));
-            left.is_some_and(|left| len <= left)
-        };
-        if entry.has(Entry::BAG) {
+        let fits = |it: Block| it.size.checked_sub(address.wrapping_sub(it.start)) >= Some(len);
+        let fits_slot = |class| {
             // SAFETY: as in `owner`.
-            let slot = unsafe { Slot::at(entry, entry.class(), address) };
+            let slot = unsafe { Slot::at(entry, class, address) };
             let state = slot.state().load();
             state.is_in_use() && fits(slot.block(state))
+        };
+        if entry.has(Entry::BAG) {
+            (entry.class().known(true)).map_or_else(|| fits_slot(entry.class()), fits_slot)
         } else if entry.has(Entry::LARGE) {
             // SAFETY: as in `owner`.
             let record: &Large = unsafe { entry.record() };

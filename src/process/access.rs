@@ -43,10 +43,11 @@ pub fn object_size(pointer: *const u8) -> Option<usize> {
 #[repr(u8)]
 pub(super) enum Checks {
     /// The option is off, or there is no heap yet.
-    None,
-    Quick,
+    None = 0,
+    /// It has a bit to itself, so that one test finds it.
+    Quick = 1,
     /// The records must be unlocked first.
-    Slow,
+    Slow = 2,
 }
 
 impl Checks {
@@ -76,7 +77,7 @@ impl Glance {
 pub fn surely_fit(ranges_fit: impl FnOnce(Glance) -> bool) -> bool {
     match start::checks() {
         // SAFETY: only a runtime has checks.
-        checks if checks == Checks::Quick as u8 => {
+        checks if checks & Checks::Quick as u8 != 0 => {
             ranges_fit(Glance(unsafe { &start::assume_started().heap }))
         }
         checks => checks == Checks::None as u8,

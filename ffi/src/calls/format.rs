@@ -83,7 +83,10 @@ impl Format {
                 return self.print(self.to, left.min(self.room), arguments);
             };
             let stored = self.limit.min(len + 1);
-            let allowed = raw::check_access(self.to, stored, Access::Write);
+            let allowed = match stored <= left {
+                true => stored,
+                false => raw::check_access(self.to, stored, Access::Write),
+            };
             let has_room = stored.max(self.claimed) <= self.room;
             if allowed == stored && has_room && len < SHORT && function.is_libcs() {
                 *unhooked::copy(self.to as _, short.as_ptr().cast(), stored).add(stored - 1) = 0;

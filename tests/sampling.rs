@@ -124,6 +124,17 @@ fn a_log_or_the_launcher_turns_the_handler_on() {
 }
 
 #[test]
+fn a_trial_run_outlives_guards_and_unmapped_slots() {
+    case("strays_harmlessly").options("").dies(SIGSEGV, "");
+    for options in ["on_error=log", "on_error=log,guard_markers=on"] {
+        let log = case("strays_harmlessly").options(options).succeeds().stderr;
+        for sign in ["tried to read", "(block of 0 bytes", "use after free"] {
+            assert!(log.contains(sign), "{sign} is not in {log}");
+        }
+    }
+}
+
+#[test]
 fn an_overflow_into_a_guard_is_grouped_and_taken_to_its_line() {
     let log = folder("guard").join("heap.log");
     for size in [8, 48, 5000, 200_000, 3_000_000].repeat(8) {

@@ -16,7 +16,9 @@ use super::failure::{self, Turn};
 use super::runtime::Runtime;
 use super::start;
 use crate::diagnose::{Access, Fault, Trace, stray};
+use crate::heap::{Heap, Owner};
 use crate::settings::{OnError, Options};
+use crate::sys::pages::{self, Span};
 use crate::sys::sandbox;
 use crate::sys::signal::{self, Action, Handler};
 use crate::sys::unwind::Frame;
@@ -195,13 +197,27 @@ fn report_and_tolerate(runtime: &Runtime, mut fault: Fault, context: &libc::ucon
         // No page of the heap can be made fit to jump to.
         tolerated = runtime.heap.options.on_error == OnError::Log
             && address != frame.pc
-            && runtime.heap.tolerate_trap(address).is_some();
+            && open_page(&runtime.heap, address);
         if !tolerated {
             PASSED_ON.store(address, Relaxed);
             turn.keep_to_the_end();
         }
     });
     tolerated
+}
+
+/// Puts memory behind an address that was trapped, and that no block will use.
+fn open_page(heap: &Heap, address: usize) -> bool {
+    let page = Span::between(address, address + 1).outer_pages(heap.page);
+    match heap.owner(address) {
+        Owner::Large(_) => heap.tolerate_trap(address).is_some(),
+        Owner::Slot(slot) if heap.is_in_region(address) => {
+            // SAFETY: a bag's guards never move, and the heap neither reads them nor hands them out.
+            slot.bag().has_guard_in(page, heap.page) && unsafe { pages::restore(page) }.is_ok()
+        }
+        // The heap takes this mapping for the program's. Another thread may just have made it.
+        _ => pages::map_at(page, pages::Access::ReadWrite).is_ok() && pages::is_readable(address),
+    }
 }
 
 /// If Rust's runtime is shown our handler, it leaves `SIGSEGV` alone, but still takes `SIGBUS`.

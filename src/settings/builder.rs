@@ -167,7 +167,7 @@ impl Options {
     }
 
     /// Whether a handler for `SIGSEGV` reports an access to a guard page or a freed large block.
-    /// Unless this is called, it does so with a log, with sampling, and under the launcher.
+    /// Unless this is called, it does so with a log, sampling or [`OnError::Log`], and under the launcher.
     pub const fn report_segv(mut self, on: bool) -> Self {
         self.report_segv = Some(on);
         self

@@ -5,7 +5,7 @@ use core::fmt;
 use super::parse::{self, Setting};
 use super::shown::Shown;
 use super::table::TABLE;
-use super::{Allocator, Copies, Leaks, Options};
+use super::{Allocator, Copies, Leaks, OnError, Options};
 
 /// The last place that named an option, or that changed it by naming a preset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +84,7 @@ impl Settings {
             Some(_) => None,
             None if self.options.sample != 0 => origin("sample"),
             None if self.is_default() && !is_launched || !is_permanent => None,
+            None if self.options.on_error == OnError::Log => origin("on_error"),
             None => (["log_path", "log_format"].into_iter().filter_map(origin))
                 .find(|&it| it != Origin::Default)
                 .or(is_launched.then_some(Origin::Environment)),

@@ -74,6 +74,20 @@ FRAME void reads_into_a_bags_guard(void) {
     }
 }
 
+// Programs get by with these on glibc: a look past a block, a byte in an empty one, and a look at a freed one.
+FRAME void strays_harmlessly(void) {
+    static volatile char *blocks[100000];
+    for (size_t i = 0; i < COUNT(blocks); i++) blocks[i] = make_block(200);
+    for (size_t i = 0; i < COUNT(blocks); i++) blocks[i][600];
+    volatile char *empty = make_block(0);
+    EXPECT((*empty = 'x', *empty == 'x'));
+    drop_block(empty);
+    for (size_t i = 0; i < COUNT(blocks); i++) drop_block(blocks[i]);
+    malloc_trim(0);
+    for (size_t i = 0; i < COUNT(blocks); i += 500) *blocks[i];
+    for (size_t i = 0; i < COUNT(blocks); i++) EXPECT(is_filled(calloc(1, 200), 200, 0));
+}
+
 FRAME void overflows_in_a_loop(void) {
     volatile char *block = make_block(number_argument(0));
     for (ptrdiff_t i = 0, step = arguments[3] ? -1 : 1;; i += step) block[i] = 1;  // the endless loop
@@ -325,7 +339,7 @@ static void holds_many_blocks(void) {
 }
 
 CASES(CASE(overflows_in_a_loop), CASE(reads_a_freed_large_block), CASE(has_a_handler_from_before),
-      CASE(has_a_handler_from_after), CASE(sees_only_its_own_handlers),
+      CASE(has_a_handler_from_after), CASE(sees_only_its_own_handlers), CASE(strays_harmlessly),
       CASE(control), CASE(frees_twice), CASE(frees_the_middle), CASE(writes_past_the_end),
       CASE(writes_before_the_start), CASE(writes_after_free), CASE(reads_after_free),
       CASE(claims_another_size), CASE(reads_past_the_end), CASE(reads_before_the_start),

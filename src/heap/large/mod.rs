@@ -289,7 +289,7 @@ impl Heap {
     }
 
     /// Lets a trapped access go on, to a page of zeroes in an extent that is never used again.
-    /// `None` in a bag, whose guards protect many blocks.
+    /// `None` outside every extent.
     pub fn tolerate_trap(&self, address: usize) -> Option<()> {
         let _lock = self.shared.large.lock(self);
         let Owner::Large(record) = self.owner(address) else {

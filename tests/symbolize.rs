@@ -220,6 +220,18 @@ fn a_json_report_gains_its_sources_and_stays_json() {
 }
 
 #[test]
+fn so_does_each_report_of_an_indented_array() {
+    let case = Case::accounts("array");
+    let report: serde_json::Value = serde_json::from_str(&case.crash("json")).unwrap();
+    let outcome = case.symbolize(format!("{:#}", serde_json::json!([report, report])));
+    let after: [serde_json::Value; 2] = serde_json::from_str(&outcome.stdout).unwrap();
+    for report in after {
+        let call = &report["detected"][0]["source"][0];
+        assert_eq!(call["line"], line_of("accounts.c", USE));
+    }
+}
+
+#[test]
 fn a_log_may_be_saved_in_any_way_and_its_other_lines_are_kept() {
     let case = Case::accounts("saved");
     let log = case.crash("text");

@@ -12,6 +12,8 @@ pub fn is_report(entry: &str) -> bool {
 /// `None` if the report is damaged.
 pub fn rewrite(entry: &str, sources: &mut Sources) -> Option<String> {
     let (lead, object) = entry.split_at(entry.find('{')?);
+    // A report in an array is followed by a comma.
+    let (object, comma) = object.split_at(object.trim_end().trim_end_matches(',').len());
     let mut report: Value = serde_json::from_str(object)
         .map_err(|error| {
             sources
@@ -34,7 +36,11 @@ pub fn rewrite(entry: &str, sources: &mut Sources) -> Option<String> {
         true => format!("{report:#}"),
         false => report.to_string(),
     };
-    Some(format!("{lead}{}\n", escape_controls(&object)))
+    Some(format!(
+        "{lead}{}{}\n",
+        escape_controls(&object),
+        comma.trim_end()
+    ))
 }
 
 /// The library escapes the controls from DEL upward too, which `serde_json` leaves as they are.

@@ -64,15 +64,17 @@ fn next_entry(input: &mut dyn BufRead) -> io::Result<Option<Vec<u8>>> {
         if entry.ends_with(b"\r\n") {
             entry.remove(entry.len() - 2);
         }
-        let is_open_object = entry == b"{\n" || entry.starts_with(b"{\n") && ends_indented(&entry);
-        if !is_open_object {
+        if !is_open_object(&entry) {
             break;
         }
     }
     Ok((!entry.is_empty()).then_some(entry))
 }
 
-fn ends_indented(lines: &[u8]) -> bool {
-    let last = lines.rsplit(|&byte| byte == b'\n').nth(1);
-    matches!(last, Some([b' ' | b'\t', ..]))
+/// Whether the first line is a lone brace, and the last is that line or is indented further.
+fn is_open_object(entry: &[u8]) -> bool {
+    let indent = |line: &[u8]| line.len() - line.trim_ascii_start().len();
+    let mut lines = entry.split_inclusive(|&byte| byte == b'\n');
+    (lines.next().filter(|first| first.trim_ascii() == b"{"))
+        .is_some_and(|first| (lines.next_back()).is_none_or(|last| indent(last) > indent(first)))
 }

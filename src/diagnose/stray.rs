@@ -3,9 +3,15 @@
 use core::iter;
 
 use super::{Fault, FaultKind};
-use crate::heap::space::GRANULE;
+use crate::heap::space::{Entry, GRANULE};
 use crate::heap::{Heap, Owner};
 use crate::sys::pages::{is_readable, round_down};
+
+/// False for most faults that are the program's own. Unlike `explain`, this needs hardly any stack.
+pub(crate) fn is_near(heap: &Heap, address: usize) -> bool {
+    let is_ours = |step| heap.map.get(address.wrapping_add(step)) != Entry::NOBODY;
+    is_ours(0) || is_ours(heap.page) || is_ours(heap.page.wrapping_neg())
+}
 
 /// `None` if the access is the program's own affair. `is_unmapped` is the kernel's verdict.
 pub(crate) fn explain(heap: &Heap, address: usize, is_unmapped: bool) -> Option<Fault> {

@@ -15,7 +15,7 @@ use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSE
 use super::failure::{self, Turn};
 use super::runtime::Runtime;
 use super::start;
-use crate::diagnose::{Access, Fault, Trace, stray};
+use crate::diagnose::{Access, Trace, stray};
 use crate::heap::{Heap, Owner};
 use crate::settings::{OnError, Options};
 use crate::sys::pages::{self, Span};
@@ -145,8 +145,7 @@ fn handle(displaced: usize, info: *mut libc::siginfo_t, context: *mut c_void) {
         })
     };
     if let (Some(runtime), Some(trap)) = (start::started(), trap)
-        && let Some(fault) = explain(runtime, trap)
-        && report_and_tolerate(runtime, fault, trap.context)
+        && report_and_tolerate(runtime, trap)
     {
         return;
     }
@@ -174,30 +173,27 @@ fn handle(displaced: usize, info: *mut libc::siginfo_t, context: *mut c_void) {
     }
 }
 
-fn explain(runtime: &Runtime, trap: Trap) -> Option<Fault> {
-    let _unlocked = runtime.unlock();
-    stray::explain(&runtime.heap, trap.address, trap.is_unmapped)
-}
-
-/// True if the program can carry on.
-fn report_and_tolerate(runtime: &Runtime, mut fault: Fault, context: &libc::ucontext_t) -> bool {
-    let address = fault.address;
-    if PASSED_ON.load(Relaxed) == address {
+/// True if the access is a heap fault, and the program can carry on.
+fn report_and_tolerate(runtime: &Runtime, trap: Trap) -> bool {
+    let (_unlocked, heap, address) = (runtime.unlock(), &runtime.heap, trap.address);
+    if PASSED_ON.load(Relaxed) == address || !stray::is_near(heap, address) {
         return false;
     }
-    fault.access = signal::was_write(context).map(|was_write| match was_write {
-        true => Access::Write,
-        false => Access::Read,
-    });
     let mut tolerated = false;
     signal::with_room(|| {
-        let (_unlocked, turn) = (runtime.unlock(), Turn::take());
-        let frame = Frame::interrupted(context);
+        let Some(mut fault) = stray::explain(heap, address, trap.is_unmapped) else {
+            return;
+        };
+        fault.access = signal::was_write(trap.context).map(|was_write| match was_write {
+            true => Access::Write,
+            false => Access::Read,
+        });
+        let (turn, frame) = (Turn::take(), Frame::interrupted(trap.context));
         failure::report(runtime, &fault, &|| Trace::of(frame.walk()), &turn);
         // No page of the heap can be made fit to jump to.
-        tolerated = runtime.heap.options.on_error == OnError::Log
+        tolerated = heap.options.on_error == OnError::Log
             && address != frame.pc
-            && open_page(&runtime.heap, address);
+            && open_page(heap, address);
         if !tolerated {
             PASSED_ON.store(address, Relaxed);
             turn.keep_to_the_end();

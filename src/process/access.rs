@@ -76,8 +76,8 @@ impl Glance {
 #[inline(always)]
 pub fn surely_fit(ranges_fit: impl FnOnce(Glance) -> bool) -> bool {
     match start::checks() {
-        // SAFETY: only a runtime has checks.
         checks if checks & Checks::Quick as u8 != 0 => {
+            // SAFETY: only a runtime has checks.
             ranges_fit(Glance(unsafe { &start::assume_started().heap }))
         }
         checks => checks == Checks::None as u8,

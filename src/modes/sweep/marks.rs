@@ -5,7 +5,7 @@
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::heap::slot::Bag;
+use crate::heap::slot::{Bag, Slot};
 use crate::heap::{Heap, Owner, Rules};
 use crate::sys::pages::Span;
 
@@ -17,7 +17,7 @@ const NOT_HELD: u8 = 0;
 pub(super) struct Marks {
     /// The mark of what this round gives back, unless it finds a pointer.
     due: u8,
-    /// How many bytes for each slot lie between a bag's words and its marks.
+    /// How many bytes for each slot lie between a bag's record and its marks.
     after: usize,
     /// The least and the greatest upper half of an address that has been held. A whole address on
     /// the stack would hold a block back.
@@ -91,7 +91,7 @@ impl Marks {
         for &word in words {
             let mark = match heap.owner(word) {
                 Owner::Nobody => continue,
-                Owner::Slot(slot) => &self.of(slot.bag())[slot.index()],
+                Owner::Slot(slot) => self.of_slot(slot),
                 Owner::Large(record) => &record.mark,
             };
             if mark.load(Relaxed) == self.due {
@@ -102,12 +102,20 @@ impl Marks {
         count
     }
 
+    /// Spares a read of the bag's record, which would miss the cache.
+    #[inline(always)]
+    pub fn of_slot(self, slot: Slot) -> &'static AtomicU8 {
+        let first = slot.record_end() + self.after * slot.class().slots_in_bag();
+        // SAFETY: as in `of`, and the index is below the count.
+        unsafe { &*core::ptr::with_exposed_provenance(first + slot.index()) }
+    }
+
     /// One for each slot.
     #[inline(always)]
     pub fn of(self, bag: &'static Bag) -> &'static [AtomicU8] {
         let count = bag.slot_count();
         let first = core::ptr::with_exposed_provenance(bag.record_end() + self.after * count);
-        // SAFETY: every bag of this heap has that room after its words, as `new` asked.
+        // SAFETY: every bag of this heap has that room after its record, as `new` asked.
         unsafe { core::slice::from_raw_parts(first, count) }
     }
 }

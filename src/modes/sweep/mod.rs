@@ -77,7 +77,7 @@ impl Gate for Sweeper {
         self.held_bytes.fetch_add(freed.len() * size, Relaxed);
         let mut marks = self.marks.lock();
         for slot in freed.drain().map(|slot| slot.slot(heap.map)) {
-            let mark = &marks.of(slot.bag())[slot.index()];
+            let mark = marks.of_slot(slot);
             marks.admit(mark, slot.span());
         }
     }

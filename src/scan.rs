@@ -11,8 +11,8 @@ use crate::sys::pages::{self, Span, round_down};
 
 // Work is counted in bytes copied. This is what other work counts for.
 
-/// A byte of the list of mappings.
-const LIST_COST: usize = 12;
+/// A byte of the list of mappings, with its share of the survey that passes over each mapping.
+const LIST_COST: usize = 32;
 /// A page that the kernel looks up.
 const LOOK_COST: usize = 16;
 /// A page that the reader does not want.

@@ -109,14 +109,14 @@ impl Heap {
     pub fn surely_fits(&self, address: usize, len: usize) -> bool {
         let entry = self.map.get(address);
         let fits = |it: Block| it.size.checked_sub(address.wrapping_sub(it.start)) >= Some(len);
-        let fits_slot = |class| {
-            // SAFETY: as in `owner`.
-            let slot = unsafe { Slot::at(entry, class, address) };
-            let state = slot.state().load();
-            state.is_in_use() && fits(slot.block(state))
-        };
-        if entry.has(Entry::BAG) {
-            (entry.class().known(true)).map_or_else(|| fits_slot(entry.class()), fits_slot)
+        // SAFETY: as in `owner`.
+        let slot = |class| unsafe { Slot::at(entry, class, address) };
+        if let (true, Some(tiny)) = (entry.has(Entry::BAG), entry.class().known(true)) {
+            let state = slot(tiny).state().load();
+            state.is_in_use() && fits(slot(tiny).block(state))
+        } else if entry.has(Entry::BAG) {
+            let state = slot(entry.class()).state().load();
+            state.is_in_use() && fits(slot(entry.class()).block(state))
         } else if entry.has(Entry::LARGE) {
             // SAFETY: as in `owner`.
             let record: &Large = unsafe { entry.record() };

@@ -14,7 +14,7 @@ use super::{Heap, Passage, inspect};
 use crate::settings::Wipe;
 
 /// A heap with less than this in its slots stays in the processor's caches.
-const FITS_THE_CACHES: isize = 1 << 20;
+const FITS_THE_CACHES: usize = 1 << 20;
 
 impl Cache {
     /// Hands in the freed slots of the class, and fills the empty ready list of `key`.
@@ -113,7 +113,7 @@ impl Cache {
 /// when the program frees them in order. Says whether it does so, in a heap that is too big to cache.
 fn are_neighbours(heap: &Heap, freed: &[Vacant]) -> bool {
     let is_near = |pair: &&[Vacant]| pair[0].address().abs_diff(pair[1].address()) < 256 << 10;
-    heap.shared.bytes_out.load(Relaxed) > FITS_THE_CACHES
+    heap.slot_bytes() > FITS_THE_CACHES
         && freed.windows(2).step_by(4).filter(is_near).count() * 16 > freed.len()
 }
 

@@ -11,6 +11,7 @@ use core::ptr::NonNull;
 
 use super::class::{ALIGN, SizeClass};
 use super::slot::{Checks, Live, Ready, Slot, Witness};
+use super::space::Entry;
 use super::{Cache, Claim, Heap, Request, inspect};
 use crate::sys::pages::round_down;
 use crate::sys::prefetch;
@@ -119,11 +120,34 @@ pub(crate) unsafe fn resize(
     size: usize,
 ) -> Option<NonNull<u8>> {
     let entry = heap.map.find(address)?;
-    let class = entry.class();
-    cache.freed[class.index()].room()?;
+    cache.freed[entry.class().index()].room()?;
+    // SAFETY: as in `free`.
+    unsafe {
+        match entry.class().known(true) {
+            Some(tiny) => resize_in((heap, cache), (entry, tiny), (address, claim), size),
+            None => resize_in(
+                (heap, cache),
+                (entry, entry.class()),
+                (address, claim),
+                size,
+            ),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn resize_in(
+    (heap, cache): (&Heap, &mut Cache),
+    (entry, class): (Entry, SizeClass),
+    (address, claim): (usize, Claim),
+    size: usize,
+) -> Option<NonNull<u8>> {
     // SAFETY: as in `free`. The new block is another, of that size.
     unsafe {
-        let (slot, checks) = (Slot::at(entry, class, address), heap.usual_checks(class));
+        let (slot, checks) = (
+            Slot::of_block(entry, class, address)?,
+            heap.usual_checks(class),
+        );
         let live = match Live::take_if_sound(checks, slot, address, claim)?.resize(size, &()) {
             Ok(block) => return Some(block),
             Err(live) => live,

@@ -107,20 +107,19 @@ impl Heap {
     /// A quick `len <= bytes_left`, for every copy that a program makes. False is no verdict.
     #[inline(always)]
     pub fn surely_fits(&self, address: usize, len: usize) -> bool {
-        let entry = self.map.get(address);
-        let fits = |it: Block| it.size.checked_sub(address.wrapping_sub(it.start)) >= Some(len);
-        // SAFETY: as in `owner`.
-        let slot = |class| unsafe { Slot::at(entry, class, address) };
-        if let (true, Some(tiny)) = (entry.has(Entry::BAG), entry.class().known(true)) {
-            let state = slot(tiny).state().load();
-            state.is_in_use() && fits(slot(tiny).block(state))
-        } else if entry.has(Entry::BAG) {
-            let state = slot(entry.class()).state().load();
-            state.is_in_use() && fits(slot(entry.class()).block(state))
+        let entry = self.map.glance(address);
+        if entry.has(Entry::BAG) {
+            // SAFETY: as in `owner`.
+            unsafe {
+                match entry.class().known(true) {
+                    Some(tiny) => Slot::at(entry, tiny, address).holds(address, len),
+                    None => Slot::at(entry, entry.class(), address).holds(address, len),
+                }
+            }
         } else if entry.has(Entry::LARGE) {
             // SAFETY: as in `owner`.
             let record: &Large = unsafe { entry.record() };
-            record.phase().is_in_use() && fits(record.block())
+            record.phase().is_in_use() && record.block().holds(address, len)
         } else {
             !entry.has(Entry::FORMER_BAG)
         }

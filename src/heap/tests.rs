@@ -223,8 +223,8 @@ fn a_damaged_slot_returns_to_use_clean_and_only_if_the_program_carries_on() {
             program.free(&block);
             (!is_live).then(|| program.spoil(block[0]));
             let (slot, mut is_reused) = (program.slot(block[0]).span(), false);
-            for _ in 0..4 {
-                let blocks = program.allocate(size, 700);
+            for round in 1..5 {
+                let blocks = program.allocate(size, 500 * round);
                 is_reused |= blocks.iter().any(|&block| slot.contains(block));
                 // SAFETY: the blocks are live, and begin with that many bytes.
                 assert!(

@@ -20,7 +20,11 @@ pub struct Totals {
 impl Heap {
     /// The bytes of all blocks. Each thread's lists may add a little.
     pub fn bytes_in_use(&self) -> usize {
-        self.shared.bytes_out.load(Relaxed).max(0) as usize + self.shared.large.totals().1
+        self.slot_bytes() + self.shared.large.totals().1
+    }
+
+    pub(super) fn slot_bytes(&self) -> usize {
+        self.shared.bytes_out.load(Relaxed).max(0) as usize
     }
 
     /// Exact for the thread of `cache`. Other threads' lists count as blocks.

@@ -36,6 +36,11 @@ pub(crate) fn is_ours(function: *const ()) -> bool {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "guarder_entry")]
 extern "C" fn malloc(size: usize) -> *mut c_void {
+    allocate(size)
+}
+
+#[inline(always)]
+fn allocate(size: usize) -> *mut c_void {
     match fast::allocate(Request::new(size)) {
         Some(block) => block.as_ptr().cast(),
         None => slow::malloc(size),
@@ -64,11 +69,13 @@ unsafe extern "C" fn free(block: *mut c_void) {
 unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
     // SAFETY: the caller gives the block up, unless null is returned for a size above zero.
     unsafe {
-        let resized = match block.is_null() {
-            true => fast::allocate(Request::new(size)),
-            false => fast::resize(block.cast(), Claim::MALLOC, size),
-        };
-        resized.map_or_else(|| slow::realloc(block, size), |block| block.as_ptr().cast())
+        match block.is_null() {
+            true => allocate(size),
+            false => match fast::resize(block.cast(), Claim::MALLOC, size) {
+                Some(block) => block.as_ptr().cast(),
+                None => slow::realloc(block, size),
+            },
+        }
     }
 }
 

@@ -247,10 +247,9 @@ fn a_bag_header_that_points_at_another_bag() {
             victim.slot_of(block).bag(),
             victim.spy(|it| it.slot_of(full).bag().span().start),
         );
-        victim.allocate_many(SMALL, 1000);
+        victim.allocate_many(SMALL, 20_000);
     };
-    // The slots' own states give this one away.
-    check(attack, 0);
+    check(attack, OVERLAP);
 }
 
 #[test]

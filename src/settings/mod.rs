@@ -190,6 +190,7 @@ impl Options {
     /// Takes from `preset` the settings in which presets differ, or may come to, and keeps the rest.
     fn adopt(&mut self, preset: Self) {
         *self = Self {
+            fresh_interval: self.fresh_interval,
             sweep: self.sweep,
             sweep_share: self.sweep_share,
             guard_side: self.guard_side,

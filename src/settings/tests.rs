@@ -31,6 +31,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
             "quarantine=65536",
             base.quarantine(Quarantine::Frees(65536))
         ),
+        ("fresh_interval=32", base.fresh_interval(32)),
         ("guard_ratio=1/2", base.guard_ratio(1, 2)),
         ("overprovision=0", base.overprovision(0, 1)),
         ("offset_reserve=0.3", base.offset_reserve(3, 10)),
@@ -38,7 +39,6 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("wipe=off", base.wipe(false)),
         ("poison=on", base.poison(true)),
         ("check_copies=off", base.check_copies(false)),
-        ("fresh_interval=32", base.fresh_interval(32)),
         ("neighbour_interval=off", base.neighbour_interval(0)),
         ("patrol_interval=4294967295", base.patrol_interval(u32::MAX)),
         ("strict_delete=on", base.strict_delete(true)),

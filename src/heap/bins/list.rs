@@ -34,16 +34,27 @@ pub(super) struct Listing {
     /// The bags before and after it, in each of two circles.
     links: [[Cell<Option<&'static Bag>>; 2]; 2],
     pub tier: Cell<Tier>,
-    /// How many slots are in the bag, and how many are in pools or in use.
-    pub vacant: Cell<usize>,
-    pub out: Cell<u16>,
+    /// How many slots are not skipped, and how many of those are in pools, in use or lost.
+    pub usable: Cell<u32>,
+    pub out: Cell<u32>,
     /// Cutting this each time bounds how often one bag is released.
-    pub sparse_at: Cell<u16>,
+    pub sparse_at: Cell<u32>,
+    /// With no more than this out, it may belong in another tier.
+    pub refile_at: Cell<u32>,
     /// No slot before this one is in the bag.
     pub first_vacant: Cell<usize>,
 }
 
 impl Listing {
+    pub fn nearly_all(&self) -> u32 {
+        self.usable.get() - self.usable.get() / 16
+    }
+
+    /// How many slots are in the bag.
+    pub fn vacant(&self) -> usize {
+        self.usable.get().saturating_sub(self.out.get()) as usize
+    }
+
     /// # Safety
     /// The caller holds the lock of the bag's bin for as long as it uses the result.
     pub unsafe fn of(bag: &Bag) -> &'static Self {

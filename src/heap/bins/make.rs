@@ -64,7 +64,7 @@ impl Bins<'_> {
         // SAFETY: the bag is to be in one of these bins.
         let listing = unsafe { Listing::of(bag) };
         listing.tier.set(Tier::Full);
-        listing.vacant.set(lay_out(heap, bag, random));
+        listing.usable.set(lay_out(heap, bag, random) as u32);
         heap.seams.auditor.inspect(|auditor| auditor.enrol(bag));
         Some(bag)
     }

@@ -10,8 +10,6 @@ mod list;
 mod make;
 mod release;
 
-use core::ptr;
-
 pub(super) use self::examine::is_suspect;
 use self::list::{List, Listing, Tier};
 pub(super) use self::make::warm_up;
@@ -55,28 +53,26 @@ pub(super) struct Stripe {
 /// One stripe, with its lock held.
 pub(super) struct Bins<'a> {
     heap: &'a Heap,
-    number: usize,
+    class: SizeClass,
     stripe: Guard<'a, Stripe>,
 }
 
 impl<'a> Bins<'a> {
     #[inline]
     pub fn lock(heap: &'a Heap, class: SizeClass) -> Self {
-        let number = class.index() % STRIPES;
-        let stripe = heap.stripes[number].lock();
+        let stripe = heap.stripes[class.index() % STRIPES].lock();
         Self {
             heap,
-            number,
+            class,
             stripe,
         }
     }
 
     pub fn try_lock(heap: &'a Heap, class: SizeClass) -> Option<Self> {
-        let number = class.index() % STRIPES;
-        let stripe = heap.stripes[number].try_lock()?;
+        let stripe = heap.stripes[class.index() % STRIPES].try_lock()?;
         Some(Self {
             heap,
-            number,
+            class,
             stripe,
         })
     }
@@ -84,7 +80,8 @@ impl<'a> Bins<'a> {
     /// `None` for a bag that another lock protects, or that is unmapped.
     #[inline(always)]
     fn listing(&self, bag: &Bag) -> Option<&'a Listing> {
-        let is_ours = bag.key.class.index() % STRIPES == self.number && bag.is_mapped();
+        let is_ours =
+            bag.key.class.index() % STRIPES == self.class.index() % STRIPES && bag.is_mapped();
         // SAFETY: the lock is held, and this folder uses a listing only within a method.
         is_ours.then(|| unsafe { Listing::of(bag) })
     }
@@ -99,11 +96,11 @@ impl<'a> Bins<'a> {
         most: usize,
         supply: Supply,
     ) -> Option<impl Iterator<Item = Vacant>> {
-        let has_any = |bag: &&Bag| self.listing(bag).is_some_and(|it| it.vacant.get() > 0);
+        let has_any = |bag: &&Bag| self.listing(bag).is_some_and(|it| it.vacant() > 0);
         let bag = current.filter(has_any);
         let bag = *current.insert(bag.or_else(|| self.next_bag(local, key, supply))?);
         let listing = self.listing(bag)?;
-        let count = most.min(listing.vacant.get());
+        let count = most.min(listing.vacant());
         self.count_out(bag, listing, count);
         let slots = bag.find(listing.first_vacant.get(), IN_BAG).take(count);
         Some(slots.map(|slot| {
@@ -134,10 +131,9 @@ impl<'a> Bins<'a> {
 
     fn count_out(&mut self, bag: &'static Bag, listing: &Listing, count: usize) {
         self.stripe.occupied += usize::from(listing.out.get() == 0);
-        listing.vacant.update(|vacant| vacant - count);
-        listing.out.update(|out| out + count as u16);
+        listing.out.update(|out| out + count as u32);
         listing.sparse_at.set(listing.out.get() / 2);
-        let is_full = listing.vacant.get() == 0;
+        let is_full = listing.vacant() == 0;
         self.file(
             bag,
             listing,
@@ -167,44 +163,48 @@ impl<'a> Bins<'a> {
         Some(bag)
     }
 
-    /// Takes back slots of this lock's classes.
-    #[inline]
+    /// Takes back slots of the class that this was locked for.
+    #[inline(always)]
     pub fn give(&mut self, local: &mut Local, slots: impl Iterator<Item = Vacant>) {
-        let (map, mut last) = (self.heap.map, None::<(&'static Bag, &Listing)>);
-        for slot in slots.map(|vacant| vacant.slot(map)) {
-            let (bag, state) = (slot.bag(), slot.state().load());
-            if !last.is_some_and(|(last, _)| ptr::eq(last, bag)) {
-                last.inspect(|&(last, listing)| self.refile(last, listing));
-                last = self.listing(bag).map(|listing| (bag, listing));
-            }
+        let (map, class) = (self.heap.map, self.class);
+        for slot in slots.filter_map(|vacant| vacant.slot_if_of(map, class)) {
+            // SAFETY: the lock is that of its class.
+            let listing = unsafe { Listing::of(slot.bag()) };
             // A slot that was found damaged is lost.
-            if let Some((_, listing)) = last.filter(|_| state.is_pooled()) {
+            let state = slot.state().load();
+            if state.is_pooled() {
                 slot.state().publish(state.moved());
-                listing.vacant.update(|vacant| vacant + 1);
-                listing.out.update(|out| out.saturating_sub(1));
                 listing.first_vacant.update(|first| first.min(slot.index()));
-                self.stripe.occupied -= usize::from(listing.out.get() == 0);
+                listing.out.update(|out| out.saturating_sub(1));
+                if listing.out.get() <= listing.refile_at.get() {
+                    self.refile(slot.bag(), listing);
+                }
             }
         }
-        last.inspect(|&(last, listing)| self.refile(last, listing));
-        local.chores.surplus_stripes |= u8::from(self.has_surplus()) << self.number;
+        local.chores.surplus_stripes |= u8::from(self.has_surplus()) << (class.index() % STRIPES);
     }
 
     /// Files a bag to which slots have come back.
-    #[inline(always)]
+    #[inline(never)]
     fn refile(&mut self, bag: &'static Bag, listing: &Listing) {
         let tier = match listing.out.get() {
             0 => Tier::Empty,
-            _ if listing.vacant.get() == 0 => Tier::Full,
             out if out <= listing.sparse_at.get() => Tier::Sparse,
-            out if listing.vacant.get() < usize::from(out / 16) => Tier::Reserved,
+            out if out > listing.nearly_all() => Tier::Reserved,
             _ => Tier::Partial,
         };
+        self.stripe.occupied -= usize::from(tier == Tier::Empty);
         self.file(bag, listing, tier);
     }
 
     #[inline(always)]
     fn file(&mut self, bag: &'static Bag, listing: &Listing, to: Tier) {
+        listing.refile_at.set(match to {
+            Tier::Sparse => 0,
+            Tier::Partial => listing.sparse_at.get(),
+            Tier::Full => u32::MAX,
+            _ => listing.nearly_all(),
+        });
         match listing.tier.replace(to) {
             // SAFETY: the bag is on the lists of that tier, under this lock.
             from if from != to => unsafe { self.stripe.relist(bag, from, to) },

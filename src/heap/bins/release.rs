@@ -53,7 +53,7 @@ impl Bins<'_> {
             // Where many slots share a page, another halving would free only a few scattered pages.
             let step = if bag.slot_count() > 64 { 8 } else { 2 };
             listing.sparse_at.set(listing.out.get() / step);
-            let tier = match (listing.out.get(), listing.vacant.get()) {
+            let tier = match (listing.out.get(), listing.vacant()) {
                 (0, _) => Tier::Bare,
                 (_, 0) => Tier::Full,
                 _ => Tier::Released,

@@ -311,6 +311,13 @@ impl Slot {
         Block { start, size }
     }
 
+    /// Whether those bytes are all of a block that is in use.
+    #[inline(always)]
+    pub fn holds(self, address: usize, len: usize) -> bool {
+        let state = self.state.load();
+        state.is_in_use() && self.block_in_use(state).holds(address, len)
+    }
+
     /// The bytes that its `block` and the canary take.
     #[inline(always)]
     pub(super) fn footprint(self, block: Block) -> usize {

@@ -73,6 +73,15 @@ impl Vacant {
         }
     }
 
+    #[inline(always)]
+    pub fn slot_if_of(&self, map: AddressMap, class: SizeClass) -> Option<Slot> {
+        // SAFETY: as in `slot`.
+        unsafe {
+            let entry = map.get_known(self.address());
+            (entry.class().index() == class.index()).then(|| Slot::at(entry, class, self.address()))
+        }
+    }
+
     /// As `slot`, for a loop over one class.
     ///
     /// # Safety

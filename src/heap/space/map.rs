@@ -73,6 +73,12 @@ impl AddressMap {
         self.find(address).unwrap_or(Entry::NOBODY)
     }
 
+    /// As `get`, for an address that is about to be used. That fails anyway if its top bits are wrong.
+    #[inline(always)]
+    pub fn glance(self, address: usize) -> Entry {
+        self.get(address % (GRANULE * FAN_OUT * FAN_OUT))
+    }
+
     /// # Safety
     /// `address` has an entry.
     pub unsafe fn get_known(self, address: usize) -> Entry {

@@ -267,6 +267,15 @@ fn a_write_to_the_last_freed_block_is_reported_at_exit() {
 }
 
 #[test]
+fn a_write_after_free_is_reported_at_exit_after_many_more_frees() {
+    let early = trial("write_after_free_during_clean_up").under(WIPING);
+    early
+        .at(&[24, 1000])
+        .count(100)
+        .is_reported("write after free");
+}
+
+#[test]
 fn the_first_page_of_a_poisoned_block_is_checked_at_exit() {
     let earlier = trial("write_after_two_frees_and_exit").under(&["strict"]);
     let big = earlier.at(&[17_000, 20_000, 22_000]);

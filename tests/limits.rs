@@ -14,6 +14,7 @@ cases_succeed!(
         drifting_sizes_reuse_memory,
         producer_and_consumer_stay_level,
         quiet_threads_stay_cheap,
+        a_higher_limit_never_holds_less,
         threads_that_take_turns_share_memory,
         memory_goes_back_when_threads_exit,
         one_block_of_each_size_maps_little,

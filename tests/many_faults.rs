@@ -21,6 +21,14 @@ fn one_trim_reports_each_damaged_slot() {
 }
 
 #[needs::test(native)]
+fn a_steady_overflow_costs_no_memory() {
+    let case =
+        scenario("many_faults.c", "a_steady_overflow_costs_no_memory").options("on_error=log");
+    assert_eq!(case.clone().arg(0).succeeds().stderr, "");
+    assert!(case.arg(1).succeeds().stderr.contains("heap overflow"));
+}
+
+#[needs::test(native)]
 fn unmapping_at_a_limit_reports_each_write_to_a_released_slot() {
     reports_each("unmapping_at_a_limit_reports_each");
 }

@@ -59,8 +59,30 @@ fn freeguard_checks_frees_and_canaries_and_draws_among_four() {
 }
 
 #[test]
-fn guarder_has_nine_bits_at_every_size_in_every_phase() {
-    draws_among_slots(options_of("Guarder"), &[16, 1000, 4096, 30_000], 9.0);
+fn freeguard_takes_a_fresh_slot_once_in_32_calls() {
+    let fresh = |options: &str| {
+        let case = support::scenario("defences.c", "count_fresh_slots");
+        figures(case.arg(8).arg(0).arg(6400).options(options))[0]
+    };
+    let options = options_of("FreeGuard");
+    assert!((fresh(options) - 200.0).abs() < 90.0);
+    assert!(fresh(&format!("{options},fresh_interval=off")) < 20.0);
+}
+
+#[test]
+fn guarder_and_freeguard_check_neighbours_in_that_very_free() {
+    let case = support::scenario("defences.c", "overflow_beside_one_free").arg(100);
+    for options in ["Guarder", "FreeGuard"].map(options_of) {
+        let run = |guilty, options: &str| case.clone().arg(guilty).arg(2000).options(options);
+        run(0, options).succeeds();
+        run(1, options).dies(SIGABRT, "heap overflow");
+        run(1, &format!("{options},check_at_free=off")).succeeds();
+    }
+}
+
+#[test]
+fn guarder_has_ten_bits_at_every_size_in_every_phase() {
+    draws_among_slots(options_of("Guarder"), &[16, 1000, 4096, 30_000], 10.0);
 }
 
 #[test]

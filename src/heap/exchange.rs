@@ -59,7 +59,7 @@ impl Cache {
         let (local, freed) = (&mut self.local, &mut self.freed[class.index()]);
         // SAFETY: each list has slots of the class.
         unsafe {
-            if heap.checks_each_free() {
+            if heap.options.check_at_free {
                 inspect::inspect_around(heap, local, &vacant);
             }
             if class.is_small() && freed.room().is_none() {
@@ -207,7 +207,7 @@ unsafe fn receive(heap: &Heap, local: &mut Local, class: SizeClass, freed: &mut 
         if class.is_small() && (heap.options.wipe == Wipe::All || has_partitions) {
             inspect::verify_freed(heap, local, class, freed);
         }
-        if !heap.checks_each_free() {
+        if !heap.options.check_at_free {
             visit_neighbours(heap, local, class, freed, |vacant| vacant);
         }
     }
@@ -255,6 +255,9 @@ unsafe fn visit_neighbours<T>(
     let interval = heap.options.neighbour_interval as usize;
     if interval == 0 {
         return;
+    }
+    for slot in slots.iter().take_while(|_| interval == 1) {
+        inspect::prefetch_neighbours(vacant(slot).address(), class.slot_size());
     }
     heap.with_checks(
         class,

@@ -101,7 +101,7 @@ pub(crate) unsafe fn free(
                 prefetch(slot.span().end() - 1);
                 witness.foresee(slot);
                 let vacant = Live::take_if_sound(checks, slot, address, claim)?.take_back(witness);
-                if reach == Reach::Any && heap.checks_each_free() {
+                if reach == Reach::Any && heap.options.check_at_free {
                     inspect::inspect_neighbours(heap, &mut cache.local, checks, &vacant);
                 }
                 room.put(vacant);

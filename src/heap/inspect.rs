@@ -8,6 +8,7 @@ use super::class::SizeClass;
 use super::slot::state::FREED;
 use super::slot::{Checks, Depth, Slot, Vacant, bytes};
 use super::{Faults, Heap, Owner};
+use crate::sys::prefetch;
 
 /// The next thing to inspect in a walk of the whole heap. After the bags come the large blocks.
 #[derive(Clone, Copy, Default)]
@@ -62,6 +63,11 @@ pub(super) unsafe fn verify_freed(
     for vacant in all.iter().take_while(|_| !are_intact) {
         inspect(heap, local, vacant.slot(heap.map), Depth::Whole);
     }
+}
+
+/// Starts loading the last line or two of each neighbour, where its canary is.
+pub(super) fn prefetch_neighbours(slot: usize, size: usize) {
+    (0..6).for_each(|edge| prefetch((slot + edge * size).wrapping_sub(2 * size + 1)));
 }
 
 /// Looks at the two slots on each side of `vacant`.

@@ -160,11 +160,6 @@ impl Heap {
             .filter(|bag| bag.is_mapped())
     }
 
-    /// Whether a block's neighbours are inspected as it is freed, rather than with its batch.
-    pub fn checks_each_free(&self) -> bool {
-        self.options.neighbour_interval == 1
-    }
-
     fn checks(&self, class: SizeClass) -> Checks<'_> {
         Checks::new(&self.key, &self.options, class)
     }

@@ -242,14 +242,20 @@ fn a_live_state_with_another_size() {
 fn a_bag_header_that_points_at_another_bag() {
     let attack: Attack = |victim| {
         let full = victim.allocate_many(Request::new(200), 3000)[0];
-        let block = victim.allocate_many(SMALL, 1000)[999];
+        // Its bag gets slots back, and so will lend again.
+        let blocks = victim.allocate_many(SMALL, 5000);
+        blocks[1..]
+            .iter()
+            .step_by(2)
+            .for_each(|&it| victim.free(it));
         victim.overwrite(
-            victim.slot_of(block).bag(),
+            victim.slot_of(blocks[0]).bag(),
             victim.spy(|it| it.slot_of(full).bag().span().start),
         );
         victim.allocate_many(SMALL, 20_000);
     };
-    check(attack, OVERLAP);
+    // The slots' own states give this one away.
+    check(attack, 0);
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub(super) fn enable_fast_path(runtime: &Runtime) {
         &runtime.heap,
         runtime.server.is_none() && runtime.pkey == Key::NONE,
     );
-    if is_plain && heap.has_usual_checks && !heap.checks_each_free() && !fork::is_forking() {
+    if is_plain && heap.has_usual_checks && !heap.options.check_at_free && !fork::is_forking() {
         let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();
         tls::FREEING_CACHE.set(own() as usize);
         // A sweep must see each block that moves.

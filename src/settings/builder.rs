@@ -145,6 +145,12 @@ impl Options {
         self
     }
 
+    /// Whether the slots beside a block are checked in every free, rather than later with a batch.
+    pub const fn check_at_free(mut self, on: bool) -> Self {
+        self.check_at_free = on;
+        self
+    }
+
     /// Whether the whole heap is checked when the program exits.
     pub const fn check_at_exit(mut self, on: bool) -> Self {
         self.check_at_exit = on;

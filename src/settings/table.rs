@@ -271,6 +271,14 @@ pub(super) static TABLE: &[Entry] = &[
         get: |options| shown::choice(options.metadata, METADATA),
     },
     Entry {
+        name: "check_at_free",
+        range: SWITCH,
+        default: "off",
+        help: "Check the slots beside a block in every free, rather than later with a batch",
+        set: |options, text| value::switch(text).map(|new| options.check_at_free = new),
+        get: |options| shown::switch(options.check_at_free),
+    },
+    Entry {
         name: "check_at_exit",
         range: SWITCH,
         default: "off",

@@ -275,6 +275,17 @@ static void overflow_beside_a_free(void) {
     for (size_t i = 1; i < MANY; i += 2) free(blocks[i]);
 }
 
+// No later call, and no check at exit, can find it.
+static void overflow_beside_one_free(void) {
+    char **blocks = sorted_blocks(MANY);
+    size_t first = 0;
+    for (size_t i = 0; i + 1 < MANY; i++)
+        if (blocks[i + 1] - blocks[i] < blocks[first + 1] - blocks[first]) first = i;
+    flip(blocks[first] + SIZE);
+    free(blocks[first + 1]);
+    _exit(0);
+}
+
 static void overflow_beside_a_malloc(void) {
     for (size_t i = 0; i < MANY; i++) take(SIZE)[SIZE - 1 + GUILTY] ^= 1;
 }
@@ -298,6 +309,13 @@ static void write_after_two_frees_and_exit(void) {
     char *block = victim(), *later = take(SIZE / 2);
     free(block), free(later);
     flip(block + 4095);
+}
+
+static void write_after_free_during_clean_up(void) {
+    char *block = victim(), **others = sorted_blocks(MANY);
+    free(block);
+    for (size_t i = 0; i < MANY; i++) free(others[i]);
+    flip(block + SIZE / 2);
 }
 
 static void keep_busy(void) {
@@ -417,6 +435,20 @@ static void has_its_own_canary(void) {
     for (size_t i = 0; i < 20; i++) EXPECT(strnlen(blocks[i] + SIZE, 8) < 8);
 }
 
+// Prints how many of so many blocks had a new address, although freed slots were waiting.
+static void count_fresh_slots(void) {
+    static char *seen[8192];
+    size_t known = 0, fresh = 0;
+    for (size_t call = 0; call < 3 * MANY; call++) {
+        char *block = take(SIZE);
+        size_t at = 0;
+        while (at < known && seen[at] != block) at++;
+        if (at == known) seen[known++] = block, fresh += call >= 2 * MANY;
+        free(block);
+    }
+    printf("%zu\n", fresh);
+}
+
 // Overwrites every page that has one of its blocks, and goes on using the heap.
 static void outlives_a_flood(void) {
     char **blocks = sorted_blocks(MANY);
@@ -437,7 +469,8 @@ CASES(CASE(double_free), CASE(double_free_after_others), CASE(double_free_from_a
       CASE(underflow_then_free_the_rest), CASE(underflow_then_allocate), CASE(write_after_free),
       CASE(fill_after_free), CASE(write_before_release), CASE(touch_after_free),
       CASE(overflow_beside_a_free), CASE(overflow_beside_a_malloc), CASE(overflow_and_exit),
-      CASE(write_after_two_frees_and_exit),
+      CASE(write_after_two_frees_and_exit), CASE(write_after_free_during_clean_up),
+      CASE(overflow_beside_one_free), CASE(count_fresh_slots),
       CASE(write_after_free_and_exit), CASE(overflow_and_carry_on), CASE(write_after_free_and_carry_on),
       CASE(overflow_and_check), CASE(write_after_free_and_check), CASE(count_faults),
       CASE(read_between_blocks), CASE(read_far_past), CASE(read_far_before), CASE(write_to_empty),

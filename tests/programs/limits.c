@@ -300,6 +300,23 @@ static void one_block_of_each_size_maps_little(void) {
     EXPECT(shown(status_mib("VmData:")) < 50);
 }
 
+// Bags and their records compete for the last of a limit. If bags won, some would stay unusable, and
+// a higher limit could hold less than a lower one. The steps are shorter than a chunk of records.
+static void a_higher_limit_never_holds_less(void) {
+    size_t *held = mmap(NULL, sizeof *held, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    size_t first = (status_mib("VmSize:") + 10) * MIB, most = 0;
+    for (size_t bytes = first; bytes < first + 8 * MIB; bytes += 128 * KIB) {
+        pid_t child = fork();
+        if (!child) limit(RLIMIT_AS, bytes), hold(8, SIZE_MAX, held), _exit(0);
+        int status;
+        EXPECT(waitpid(child, &status, 0) == child && status == 0);
+        // Guards and unused slots are random, and take their share too.
+        EXPECT(shown(*held) > most / 8 * 7);
+        most = *held > most ? *held : most;
+    }
+    EXPECT(most > 4 * MIB);
+}
+
 static void *work_with_every_size(void *unused) {
     for (size_t size = 16; size < 100000; size += size / 2) {
         void **chain = hold_all(size, 256 * KIB);
@@ -359,4 +376,4 @@ CASES(CASE(address_limit_from_the_start), CASE(address_limit_set_later), CASE(da
       CASE(untouched_blocks_stay_out_of_memory), CASE(each_phase_gets_the_whole_limit), CASE(growth_is_linear),
       CASE(growth_is_linear_after_a_refusal), CASE(page_tables_go_back_as_sizes_drift),
       CASE(huge_blocks_outnumber_mappings), CASE(one_block_of_each_size_maps_little),
-      CASE(threads_that_take_turns_share_memory), CASE(memory_goes_back_when_threads_exit))
+      CASE(a_higher_limit_never_holds_less), CASE(threads_that_take_turns_share_memory), CASE(memory_goes_back_when_threads_exit))

@@ -59,4 +59,18 @@ static void unmapping_at_a_limit_reports_each(void) {
     EXPECT(reported == number_argument(0));
 }
 
-CASES(CASE(one_trim_reports_each), CASE(unmapping_at_a_limit_reports_each))
+static void tally(const void *fault) { reported++; }
+
+static void a_steady_overflow_costs_no_memory(void) {
+    void (*set_hook)(void (*)(const void *)) = dlsym(RTLD_DEFAULT, "guarder_set_fault_hook");
+    set_hook(tally);
+    size_t before = resident_mib();
+    for (size_t i = 0; i < 30000; i++) {
+        volatile char *block = malloc(1000);
+        block[999 + !!number_argument(0)] ^= 1;
+        free((char *)block);
+    }
+    EXPECT(reported == 30000 * !!number_argument(0) && resident_mib() < before + 12);
+}
+
+CASES(CASE(a_steady_overflow_costs_no_memory), CASE(one_trim_reports_each), CASE(unmapping_at_a_limit_reports_each))

@@ -8,6 +8,8 @@
 //! caller's. A span starts and ends on a multiple of 16, unless a function says otherwise.
 
 use core::arch::asm;
+#[cfg(target_arch = "x86_64")]
+use core::arch::x86_64::*;
 use core::hint::select_unpredictable;
 
 #[cfg(target_arch = "x86_64")]
@@ -83,6 +85,12 @@ macro_rules! for_pieces {
     }};
 }
 
+#[cfg(target_arch = "x86_64")]
+fn is_zero_vector(bits: __m128i) -> bool {
+    // SAFETY: every x86-64 processor has SSE2.
+    unsafe { _mm_cvtsi128_si64(_mm_packs_epi16(bits, bits)) == 0 }
+}
+
 /// `span` is not empty.
 #[inline(always)]
 pub(crate) unsafe fn is_zero(span: Span) -> bool {
@@ -94,11 +102,10 @@ pub(crate) unsafe fn is_zero(span: Span) -> bool {
 #[inline(always)]
 pub(crate) unsafe fn are_zero(starts: &[usize], len: usize) -> bool {
     let mut spans = starts.iter().map(|&start| Span { start, len });
-    // SAFETY: the caller vouches for the spans, and every x86-64 processor has SSE2.
+    // SAFETY: the caller vouches for the spans.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         {
-            use core::arch::x86_64::{_mm_cvtsi128_si64, _mm_packs_epi16, _mm_setzero_si128};
             if avx2::is_suitable(len) {
                 return spans.all(|span| avx2::is_zero(span));
             }
@@ -107,14 +114,10 @@ pub(crate) unsafe fn are_zero(starts: &[usize], len: usize) -> bool {
                 for_pieces!(span, r"orps {bits}, [{0} + \at]", bits = inout(xmm_reg) bits,
                     options(nostack, readonly));
             }
-            _mm_cvtsi128_si64(_mm_packs_epi16(bits, bits)) == 0
+            is_zero_vector(bits)
         }
         #[cfg(target_arch = "aarch64")]
-        spans.all(|span| {
-            span.pages(8)
-                .fold(0, |bits, word| bits | load_u64(word.start))
-                == 0
-        })
+        spans.all(|span| is_filled(span, 0))
     }
 }
 
@@ -127,12 +130,10 @@ pub(crate) unsafe fn wipe(span: Span) {
         match avx2::is_suitable(span.len) {
             true => avx2::wipe(span),
             false => for_pieces!(span, r"movaps [{0} + \at], {zero}",
-                zero = in(xmm_reg) core::arch::x86_64::_mm_setzero_si128(), options(nostack)),
+                zero = in(xmm_reg) _mm_setzero_si128(), options(nostack)),
         }
         #[cfg(target_arch = "aarch64")]
-        for piece in span.pages(16) {
-            asm!("stp xzr, xzr, [{}]", in(reg) piece.start, options(nostack, preserves_flags));
-        }
+        fill(span, 0);
     }
 }
 
@@ -156,7 +157,7 @@ pub(crate) unsafe fn is_zero_from(first: usize, end: usize) -> bool {
         {
             let zero_bytes: u32;
             asm!("pcmpeqb {0}, [{1} - 16]", "pmovmskb {2:e}, {0}",
-                inout(xmm_reg) core::arch::x86_64::_mm_setzero_si128() => _, in(reg) end,
+                inout(xmm_reg) _mm_setzero_si128() => _, in(reg) end,
                 lateout(reg) zero_bytes, options(nostack, readonly, preserves_flags));
             (zero_bytes ^ 0xffff) >> first == 0
         }
@@ -185,18 +186,37 @@ pub(crate) unsafe fn is_any_zero(span: Span) -> bool {
 }
 
 /// Whether every word of `span`, which starts and ends on a multiple of 8, is `value`.
-#[inline]
-pub(crate) unsafe fn is_filled(span: Span, value: u64) -> bool {
+#[inline(always)]
+pub(crate) unsafe fn is_filled(mut span: Span, value: u64) -> bool {
     // SAFETY: the caller vouches for the span.
-    let differing = |word: usize| unsafe { load_u64(span.start + 8 * word) ^ value };
-    (0..span.len / 8).fold(0, |bits, word| bits | differing(word)) == 0
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(pieces) = span.take(span.len & !15).filter(|it| it.len > 0) {
+            let mut bits = _mm_setzero_si128();
+            for_pieces!(pieces, r"movups {piece}, [{0} + \at]; xorps {piece}, {value}; orps {bits}, {piece}",
+                bits = inout(xmm_reg) bits, piece = out(xmm_reg) _,
+                value = in(xmm_reg) _mm_set1_epi64x(value as i64), options(nostack, readonly));
+            if !is_zero_vector(bits) {
+                return false;
+            }
+        }
+        span.pages(8).all(|word| load_u64(word.start) == value)
+    }
 }
 
 /// Sets every word of `span`, which starts and ends on a multiple of 8, to `value`.
-#[inline]
-pub(crate) unsafe fn fill(span: Span, value: u64) {
-    // SAFETY: the caller vouches for the span.
-    (0..span.len / 8).for_each(|word| unsafe { store(span.start + 8 * word, value) });
+#[inline(always)]
+pub(crate) unsafe fn fill(mut span: Span, value: u64) {
+    // SAFETY: the caller vouches for the span. Volatile, so that it stays a store.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(pieces) = span.take(span.len & !15).filter(|it| it.len > 0) {
+            for_pieces!(pieces, r"movups [{0} + \at], {value}",
+                value = in(xmm_reg) _mm_set1_epi64x(value as i64), options(nostack));
+        }
+        span.pages(8)
+            .for_each(|word| (word.start as *mut u64).write_volatile(value));
+    }
 }
 
 /// The parts of `span` that lie in one page each.

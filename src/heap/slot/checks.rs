@@ -407,7 +407,7 @@ impl Mark {
 
     pub unsafe fn remove(self) {
         // SAFETY: a mark is inside its slot.
-        unsafe { bytes::fill(self.span, core::hint::black_box(0)) }
+        unsafe { bytes::fill(self.span, 0) }
     }
 }
 

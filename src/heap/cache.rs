@@ -19,10 +19,10 @@ const UNTOLD_BYTES: usize = 16 << 10;
 
 #[repr(C)]
 pub(crate) struct Cache {
-    /// Slots that have been drawn, for the ordinary partition.
-    pub(super) ready: [Stack<Ready>; CLASS_COUNT],
     /// Slots that have just been freed, of any partition. Big and empty ones never wait here.
     pub(super) freed: [Stack<Vacant>; CLASS_COUNT],
+    /// Slots that have been drawn, for the ordinary partition.
+    pub(super) ready: [Stack<Ready>; CLASS_COUNT],
     /// Whether freeing a block of the class is to prefetch the blocks around it.
     pub(super) fetches_around: [bool; CLASS_COUNT],
     /// The ready lists of the other partitions.

@@ -85,7 +85,7 @@ impl Cache {
         }
     }
 
-    /// Hands in every freed slot, and returns every ready one to its pool.
+    /// Hands in every freed slot, and returns every ready one to its bag.
     pub fn empty_lists(&mut self, heap: &Heap) {
         self.hand_in_all(heap);
         self.return_ready_slots(heap);
@@ -101,10 +101,7 @@ impl Cache {
             unused.extend(ready.drain().map(Ready::into_vacant));
             audit(heap, key.class, Passage::Back, unused);
             local.count_out(heap, -((unused.len() * key.class.slot_size()) as isize));
-            match heap.shards.lock(local, key.class).pool(key, heap) {
-                Some(pool) => pool.take_back_unused(heap, local, unused.drain()),
-                None => Bins::lock(heap, key.class).give(local, unused.drain()),
-            }
+            Bins::lock(heap, key.class).give(local, unused.drain());
         }
     }
 }

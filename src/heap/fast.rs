@@ -11,7 +11,6 @@ use core::ptr::NonNull;
 
 use super::class::{ALIGN, SizeClass};
 use super::slot::{Checks, Live, Ready, Slot, Witness};
-use super::space::Entry;
 use super::{Cache, Claim, Heap, Request, inspect};
 use crate::sys::pages::round_down;
 use crate::sys::prefetch;
@@ -111,37 +110,17 @@ pub(crate) unsafe fn free(
     }
 }
 
-/// As `free`, for any small block under the usual checks. Declines a size of zero. The alignment is
-/// the ordinary one.
+/// As `free`, but not for `Reach::Any`. Declines a size of zero. The alignment is the ordinary one.
 #[inline(always)]
 pub(crate) unsafe fn resize(
     (heap, cache): (&Heap, &mut Cache),
+    reach: Reach,
     (address, claim): (usize, Claim),
     size: usize,
 ) -> Option<NonNull<u8>> {
     let entry = heap.map.find(address)?;
-    cache.freed[entry.class().index()].room()?;
-    // SAFETY: as in `free`.
-    unsafe {
-        match entry.class().known(true) {
-            Some(tiny) => resize_in((heap, cache), (entry, tiny), (address, claim), size),
-            None => resize_in(
-                (heap, cache),
-                (entry, entry.class()),
-                (address, claim),
-                size,
-            ),
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn resize_in(
-    (heap, cache): (&Heap, &mut Cache),
-    (entry, class): (Entry, SizeClass),
-    (address, claim): (usize, Claim),
-    size: usize,
-) -> Option<NonNull<u8>> {
+    let class = entry.class().known(reach == Reach::Tiny)?;
+    cache.freed[class.index()].room()?;
     // SAFETY: as in `free`. The new block is another, of that size.
     unsafe {
         let (slot, checks) = (

@@ -73,7 +73,6 @@ pub(crate) struct Heap {
     pub map: AddressMap,
     /// Whether small slots have the checks that the entry points are compiled for.
     pub has_usual_checks: bool,
-    is_usual_with_poison: bool,
     pub page: usize,
     pub arena: &'static Arena,
     pub guards: &'static Guards,
@@ -110,7 +109,6 @@ impl Heap {
         seams: Seams,
         mut random: Random,
     ) -> Option<Self> {
-        slot::detect_processor();
         if options.huge_pages {
             arena.prefer_huge_pages();
         }
@@ -118,11 +116,8 @@ impl Heap {
         let guards = arena.keep(Guards::new(options.guard_markers))?;
         let regions = Regions::new(arena, map, guards, random.split());
         let common = Cache::new(arena, random.bytes(), 0, 0)?;
-        let is_usual =
-            Checks::new(&key, options, SizeClass::numbered(1)).are_usual_but_for_poison();
         Some(Self {
-            has_usual_checks: is_usual && !options.poison,
-            is_usual_with_poison: is_usual && options.poison,
+            has_usual_checks: Checks::new(&key, options, SizeClass::numbered(1)).are_usual(),
             key,
             classes: Classes::new(options.offset_reserve),
             map,
@@ -167,7 +162,7 @@ impl Heap {
     /// The checks of a small class, as constants.
     ///
     /// # Safety
-    /// The heap `has_usual_checks`, or has them but for poison.
+    /// The heap `has_usual_checks`.
     #[allow(unsafe_code)]
     pub unsafe fn usual_checks(&self, class: SizeClass) -> Checks<'_> {
         // SAFETY: the usual checks include the fastest MAC.
@@ -180,14 +175,11 @@ impl Heap {
     #[allow(unsafe_code)]
     pub fn with_checks<T>(&self, class: SizeClass, work: impl FnOnce(Checks) -> T) -> T {
         let with_offset = class.known(false).filter(|class| class.is_small());
-        // SAFETY: each of the three arms has asked.
+        // SAFETY: each of the two arms has asked.
         unsafe {
             match (class.known(true), with_offset) {
                 (Some(class), _) if self.has_usual_checks => work(self.usual_checks(class)),
                 (_, Some(class)) if self.has_usual_checks => work(self.usual_checks(class)),
-                (_, Some(class)) if self.is_usual_with_poison => {
-                    work(self.usual_checks(class).with_poison())
-                }
                 _ => work(self.checks(class)),
             }
         }

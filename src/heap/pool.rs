@@ -118,21 +118,6 @@ impl Pool {
         }
     }
 
-    /// Takes slots that were drawn and never used, which need not wait.
-    pub fn take_back_unused(
-        &mut self,
-        heap: &Heap,
-        local: &mut Local,
-        slots: impl ExactSizeIterator<Item = Vacant>,
-    ) {
-        let has_enough = self.spare() > 2 * self.shape.bulk;
-        if has_enough || self.queue.reserve(slots.len(), heap.arena).is_none() {
-            self.borrowed -= slots.len() as isize;
-            return Bins::lock(heap, self.key.class).give(local, slots);
-        }
-        self.queue.extend_front(slots);
-    }
-
     #[inline(never)]
     fn give_back(&mut self, heap: &Heap, local: &mut Local, count: usize) {
         self.borrowed -= count as isize;
@@ -212,25 +197,23 @@ impl Pool {
     ) -> Option<()> {
         let _ = self.candidates.grow_to(self.shape.candidates, heap.arena);
         let room = self.shape.candidates.min(self.candidates.capacity());
-        let waited = self.spare().min(room.saturating_sub(self.candidates.len()));
-        self.candidates.extend(self.queue.take_front(waited));
         let mut bins = Bins::lock(heap, self.key.class);
-        while self.candidates.len() < room || self.spare() < count {
-            let before = self.candidates.len() + self.queue.len();
-            let for_candidates = room.saturating_sub(self.candidates.len());
-            let most = match for_candidates {
-                0 => count + self.shape.bulk - 1 - self.spare(),
-                _ => for_candidates,
+        loop {
+            let moved = self.spare().min(room.saturating_sub(self.candidates.len()));
+            self.candidates.extend(self.queue.take_front(moved));
+            let missing = room.saturating_sub(self.candidates.len());
+            let Some(short) = (missing + count).checked_sub(self.spare() + 1) else {
+                return Some(());
             };
-            (self.queue).reserve(if for_candidates == 0 { most } else { 0 }, heap.arena)?;
-            let slots = bins.take(local, (self.key, &mut self.bag), most, supply)?;
-            match for_candidates {
-                0 => self.queue.extend_front(slots),
-                _ => self.candidates.extend(slots),
-            }
-            self.borrowed += (self.candidates.len() + self.queue.len() - before) as isize;
+            let (most, before) = (
+                (short + self.shape.bulk).min(2 * BULK_SLOTS),
+                self.queue.len(),
+            );
+            self.queue.reserve(most, heap.arena)?;
+            self.queue
+                .extend_front(bins.take(local, (self.key, &mut self.bag), most, supply)?);
+            self.borrowed += (self.queue.len() - before) as isize;
         }
-        Some(())
     }
 
     /// For a forked child. The slots lie scattered, and using one would copy its whole page.

@@ -6,10 +6,11 @@ use std::boxed::Box;
 use std::collections::BTreeSet;
 use std::vec::Vec;
 
-use super::class::ALIGN;
+use super::class::{ALIGN, MAX_SMALL, margins};
 use super::slot::state::{FREED, Filter, IN_BAG, USED};
 use super::slot::{History, Slot, State};
 use super::*;
+use crate::settings::Ratio;
 
 struct Program {
     heap: &'static Heap,
@@ -333,4 +334,34 @@ fn a_trim_takes_the_pages_of_slots_in_another_threads_lists() {
     let blocks = waiting.allocate(2000, 100);
     waiting.free(&blocks);
     assert_eq!(waiting.faults(), []);
+}
+
+#[test]
+fn every_size_fits_its_class_at_every_offset() {
+    for reserve in [0, 1, 2, 4].map(|eighths| Ratio::new(eighths, 8)) {
+        let classes = Classes::new(reserve);
+        for size in (1..5000).chain((5000..=MAX_SMALL).rev().step_by(7)) {
+            let class = classes.holding(size).unwrap();
+            let (before, after) = margins(class.slot_size());
+            let last_offset = before + (classes.offsets(class) - 1) * ALIGN;
+            assert!(last_offset + size + after <= class.slot_size(), "{size}");
+            assert!(size < 1024 || before.min(after) >= 32, "{size}");
+            assert!(reserve.of(4) == 0 || classes.offsets(class) > 1, "{size}");
+        }
+        assert!(classes.small(0).is_none());
+    }
+}
+
+#[test]
+fn every_address_of_a_bag_lies_in_the_slot_that_it_gives() {
+    for class in SizeClass::all() {
+        for address in (7 << 20..).take(class.bag_len()).step_by(5) {
+            let (index, offset) = class.locate(address);
+            assert_eq!(class.slot_start(7 << 20, index) + offset, address);
+            assert!(offset < class.slot_size());
+            assert!(index < class.slots_in_bag());
+            let whole = (offset == 0).then_some(index);
+            assert!(!class.is_tiny() || class.tiny_slot_at(address) == whole);
+        }
+    }
 }

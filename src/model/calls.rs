@@ -47,7 +47,10 @@ pub(super) unsafe fn resize(
     // SAFETY: the checks are the heap's, and the caller's promise.
     unsafe {
         if heap.has_usual_checks && runtime.server.is_none() && request.align() == ALIGN {
-            block = fast::resize((heap, cache), (address, claim), request.size);
+            let resize = |reach| fast::resize((heap, cache), reach, (address, claim), request.size);
+            block = [fast::Reach::Tiny, fast::Reach::Offset]
+                .into_iter()
+                .find_map(resize);
         }
         block.or_else(|| runtime.resize(cache, address, claim, request))
     }

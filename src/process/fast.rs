@@ -82,7 +82,13 @@ pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNul
         with(
             tls::RESIZING_CACHE.get(),
             #[inline(always)]
-            |thread| fast::resize(thread, (block as usize, claim), size),
+            |(heap, cache)| {
+                let old = (block as usize, claim);
+                match fast::resize((heap, cache), Reach::Tiny, old, size) {
+                    None => fast::resize((heap, cache), Reach::Offset, old, size),
+                    tiny => tiny,
+                }
+            },
         )
     }
 }

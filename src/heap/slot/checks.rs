@@ -15,7 +15,7 @@ use core::ops::Range;
 
 use super::bytes::{self, load_before, load_u64, store};
 use super::{History, Slot, State};
-use crate::heap::class::{ALIGN, BIG_SLOT, CANARY_LEN, SizeClass};
+use crate::heap::class::{BIG_SLOT, CANARY_LEN, SizeClass};
 use crate::heap::crypto::{Mac, MacKey, Tag};
 use crate::heap::{Block, Fault, FaultKind};
 use crate::settings::{Options, Wipe};
@@ -24,7 +24,7 @@ use crate::sys::pages::{self, Span, round_up};
 /// How much of a slot to read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Depth {
-    /// Of a live slot, the edges of its block. Of a free big one, the mark in its block's first 4 KiB.
+    /// Of a live slot, the edges of its block. Of a free big one, the mark in its first pages.
     Glance,
     /// All of it.
     Whole,
@@ -79,15 +79,9 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Whether these are the checks that `usual` gives, with or without `with_poison`.
-    pub fn are_usual_but_for_poison(self) -> bool {
-        self.mac.is_fastest() && self.canary && self.wipe && !self.big
-    }
-
-    #[inline(always)]
-    pub fn with_poison(self) -> Self {
-        let marking = Marking::EveryWord;
-        Self { marking, ..self }
+    /// Whether these are the checks that `usual` gives.
+    pub fn are_usual(self) -> bool {
+        self.mac.is_fastest() && self.canary && self.wipe && !self.has_marks()
     }
 
     /// The usual checks for a small slot, as constants.
@@ -161,6 +155,17 @@ impl<'a> Checks<'a> {
         }
     }
 
+    #[inline(always)]
+    unsafe fn is_zero(self, span: Span) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.big {
+                true => bytes::is_zero_long(span),
+                false => bytes::is_zero_or_empty(span),
+            }
+        }
+    }
+
     /// Detects a change to the canary or the byte before the block. Misses reads.
     #[inline(always)]
     unsafe fn edges_are_intact(self, block: Block, tag: Tag) -> bool {
@@ -174,7 +179,13 @@ impl<'a> Checks<'a> {
     /// As `edges_are_intact`, and with `wipe`, detects a change to any other part of the slot but
     /// zeroes written over zeroes.
     #[inline(always)]
-    pub unsafe fn surroundings_are_intact(self, slot: Slot, block: Block, tag: Tag) -> bool {
+    pub unsafe fn surroundings_are_intact(
+        self,
+        slot: Slot,
+        state: State,
+        block: Block,
+        tag: Tag,
+    ) -> bool {
         let (used, before) = (slot.footprint(block), block.start - slot.start);
         let rest = |start, len| Span { start, len };
         let after = rest(block.start + used, slot.span().len - used - before);
@@ -182,10 +193,9 @@ impl<'a> Checks<'a> {
         unsafe {
             self.edges_are_intact(block, tag)
                 && (!(self.canary && self.wipe)
-                    || (bytes::is_zero_from(Slot::size_bits(block.size), after.start)
+                    || (bytes::is_zero_from(state.size_bits(), after.start)
                         && (slot.class.is_tiny()
-                            || (bytes::is_zero_or_empty(rest(slot.start, before))
-                                && bytes::is_zero_or_empty(after)))))
+                            || (self.is_zero(rest(slot.start, before)) && self.is_zero(after)))))
         }
     }
 
@@ -322,21 +332,26 @@ impl<'a> Checks<'a> {
         // SAFETY: every read is inside the slot.
         unsafe {
             let Some(Mark { span, value }) = mark else {
-                return !self.wipe || bytes::is_zero(slot);
+                return !self.wipe
+                    || if self.big {
+                        bytes::is_zero_long(slot)
+                    } else {
+                        bytes::is_zero(slot)
+                    };
             };
-            if self.marking == Marking::EveryWord {
-                return bytes::is_filled(span, value) && (!self.wipe || load_u64(span.end()) == 0);
+            if self.big && depth == Depth::Glance {
+                return bytes::is_filled(
+                    Span {
+                        len: span.len.min(2 * BIG_SLOT),
+                        ..span
+                    },
+                    value,
+                );
             }
-            let pieces = span.outer_pages(ALIGN);
-            let beside =
-                |edge: usize, word: usize| edge.is_multiple_of(ALIGN) || load_u64(word) == 0;
             bytes::is_filled(span, value)
                 && (!self.wipe
-                    || (self.big && depth == Depth::Glance)
-                    || (beside(span.start, pieces.start)
-                        && beside(span.end(), span.end())
-                        && bytes::is_zero_or_empty(Span::between(slot.start, pieces.start))
-                        && bytes::is_zero_or_empty(Span::between(pieces.end(), slot.end()))))
+                    || (bytes::is_any_zero(Span::between(slot.start, span.start))
+                        && bytes::is_any_zero(Span::between(span.end(), slot.end()))))
         }
     }
 
@@ -344,21 +359,14 @@ impl<'a> Checks<'a> {
     #[inline(always)]
     pub unsafe fn slot_is_intact(self, slot: Slot, state: State, depth: Depth) -> bool {
         let block = slot.block(state);
-        let is_brief = depth == Depth::Glance && self.big && self.marking == Marking::EveryWord;
         // SAFETY: the caller's promise.
         unsafe {
-            match !state.is_in_use() {
-                true => match self.mark_in(slot, state) {
-                    Some(Mark { span, value }) if is_brief => {
-                        let end = span.end().min(block.start + BIG_SLOT);
-                        bytes::is_filled(Span::between(block.start.min(end), end), value)
-                    }
-                    mark => self.vacancy_is_intact(slot.span(), mark, depth),
-                },
-                false if depth == Depth::Glance => {
+            match state.is_in_use() {
+                false => self.vacancy_is_intact(slot.span(), self.mark_in(slot, state), depth),
+                true if depth == Depth::Glance => {
                     self.edges_are_intact(block, self.tag(block.start))
                 }
-                false => self.surroundings_are_intact(slot, block, self.tag(block.start)),
+                true => self.surroundings_are_intact(slot, state, block, self.tag(block.start)),
             }
         }
     }
@@ -386,7 +394,7 @@ impl<'a> Checks<'a> {
     pub unsafe fn examine_zeroes(span: Span, block: Block) -> Option<Fault> {
         // SAFETY: the caller vouches for the span.
         unsafe {
-            if bytes::is_zero_or_empty(span) {
+            if bytes::is_zero_long(span) {
                 return None;
             }
             let changed = changes(span.start..span.end(), |_| 0)?;
@@ -400,11 +408,13 @@ impl<'a> Checks<'a> {
 }
 
 impl Mark {
+    #[inline(always)]
     pub unsafe fn write(self) {
         // SAFETY: a mark is inside its slot.
         unsafe { bytes::fill(self.span, self.value) }
     }
 
+    #[inline(always)]
     pub unsafe fn remove(self) {
         // SAFETY: a mark is inside its slot.
         unsafe { bytes::fill(self.span, 0) }

@@ -227,7 +227,9 @@ impl<'a> Live<'a> {
     #[inline(always)]
     fn is_intact(&self) -> bool {
         // SAFETY: a live slot is accessible.
-        unsafe { (self.checks).surroundings_are_intact(self.slot, self.block, self.tag) }
+        unsafe {
+            (self.checks).surroundings_are_intact(self.slot, self.state, self.block, self.tag)
+        }
     }
 
     /// Takes the block at `address` if it is as claimed and undamaged. Otherwise changes nothing.
@@ -243,6 +245,7 @@ impl<'a> Live<'a> {
     ) -> Option<Self> {
         let state = slot.state.load();
         state.is_live(claim.family).then_some(())?;
+        let state = State::live(claim.family, state.size_bits());
         let block = slot.block_in_use(state);
         (block.start == address && claim.agrees_with(block.size)).then_some(())?;
         // SAFETY: the caller's promise.

@@ -2,8 +2,6 @@
 
 #![allow(unsafe_code)]
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod bag;
 pub(crate) mod bytes;
 mod checks;
@@ -15,9 +13,3 @@ pub(crate) use checks::{Checks, Depth};
 pub(crate) use life::{Live, Ready, Tenancy, Vacant, Witness};
 pub use state::Family;
 pub(crate) use state::{History, State};
-
-/// Chooses the quickest way to read and zero bytes.
-pub(crate) fn detect_processor() {
-    #[cfg(target_arch = "x86_64")]
-    avx2::detect();
-}

@@ -11,7 +11,7 @@
 //! | 10 | pinned, unused | freed | released | damaged |
 //! | 11 | from `malloc` | from `new` | from `new[]` | live and pinned |
 //!
-//! The low four bits tell the size of the latest block of a tiny slot.
+//! The low four bits tell where the latest block's canary ends in its 16 bytes, and so a tiny block's size.
 
 use crate::sys::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::atomic::{AtomicU8, fence};

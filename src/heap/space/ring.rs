@@ -80,17 +80,8 @@ impl<T> Ring<T> {
         Ok(())
     }
 
-    /// Gives `item` back if there is no memory for it.
-    #[inline(always)]
-    pub fn push_back(&mut self, item: T, arena: &Arena) -> Result<(), T> {
-        if self.reserve(1, arena).is_none() {
-            return Err(item);
-        }
-        let back = self.back;
-        // SAFETY: there is room, so the place is unused.
-        unsafe { self.place(back).write(item) };
-        self.back = back.wrapping_add(1);
-        Ok(())
+    pub fn push_back(&mut self, item: T, arena: &Arena) -> Result<(), impl Sized> {
+        self.extend([item].into_iter(), arena)
     }
 
     /// Adds as many of `items` at the front as there is room for. The others are not read.

@@ -18,7 +18,7 @@ from harness.allocators import Allocator
 PAIRS = 100_000
 LOOPS = ["pair", "churn"]
 CEILINGS: dict[str, dict[str, int]] = {
-    "default": {"pair": 420, "churn": 460},
+    "default": {"pair": 325, "churn": 385},
     "fast": {"pair": 355, "churn": 375},
 }
 

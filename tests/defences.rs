@@ -258,21 +258,14 @@ fn a_write_after_free_is_reported_as_its_batch_is_handed_in() {
 }
 
 #[test]
-fn a_write_to_the_last_freed_block_is_reported_at_exit() {
+fn a_write_to_a_freed_block_is_reported_at_exit() {
     let last = trial("write_after_free_and_exit").fails_with("patrol_interval=off");
     let sizes = last.under(WIPING).at(IN_SLOTS);
     sizes.is_reported("write after free");
     let small = last.under(&["fast"]).at(&[1, 100, 1000]);
     small.is_reported("write after free");
-}
-
-#[test]
-fn a_write_after_free_is_reported_at_exit_after_many_more_frees() {
-    let early = trial("write_after_free_during_clean_up").under(WIPING);
-    early
-        .at(&[24, 1000])
-        .count(100)
-        .is_reported("write after free");
+    let early = trial("write_after_free_during_clean_up").count(100);
+    early.at(&[24, 1000]).is_reported("write after free");
 }
 
 #[test]

@@ -5,7 +5,7 @@
 use super::bins::{Bins, is_suspect};
 use super::cache::Local;
 use super::class::SizeClass;
-use super::slot::state::FREED;
+use super::slot::state::USED;
 use super::slot::{Checks, Depth, Slot, Vacant, bytes};
 use super::{Faults, Heap, Owner};
 use crate::sys::prefetch;
@@ -109,7 +109,7 @@ pub(super) fn inspect_around(heap: &Heap, local: &mut Local, vacant: &Vacant) {
     }
 }
 
-/// Verifies every freed slot that has kept its pages. For a program that is exiting, perhaps while other threads
+/// Verifies every slot that has been freed. For a program that is exiting, perhaps while other threads
 /// are stopped, so it waits for no lock.
 pub(super) fn verify_all_freed(heap: &Heap, local: &mut Local) {
     for bag in heap.bags() {
@@ -120,7 +120,7 @@ pub(super) fn verify_all_freed(heap: &Heap, local: &mut Local) {
             bag.key.class,
             #[inline(always)]
             |checks| {
-                for slot in bag.find(0, FREED) {
+                for slot in bag.find(0, USED) {
                     // SAFETY: the lock keeps the bag mapped.
                     if unsafe { is_suspect(checks, checks.own(slot), Depth::Whole) } {
                         bins.inspect(&mut local.faults, slot, Depth::Whole);

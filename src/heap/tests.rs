@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::vec::Vec;
 
 use super::class::{ALIGN, MAX_SMALL, margins};
-use super::slot::state::{FREED, Filter, IN_BAG, USED};
+use super::slot::state::{Filter, IN_BAG, USED};
 use super::slot::{History, Slot, State};
 use super::*;
 use crate::settings::Ratio;
@@ -292,7 +292,6 @@ fn filters_agree_with_single_states_whatever_lies_beside_them() {
         // SAFETY: any byte is a state.
         let state = unsafe { core::mem::transmute::<u8, State>(byte) };
         assert_eq!(passes(IN_BAG), state.is_in_bag());
-        assert_eq!(passes(FREED), state.history() == Some(History::Freed));
         assert_eq!(passes(USED), state.history().is_some() && state.has_block());
     }
 }

@@ -152,7 +152,6 @@ impl State {
 pub(crate) type Filter = fn(u64) -> u64;
 
 pub(crate) const IN_BAG: Filter = |states| !(states | states << 1 | (states << 2 & states << 3));
-pub(crate) const FREED: Filter = |states| !(states << 2) & states << 3 & !(states & states << 1);
 /// Vacant slots that have had a block.
 pub(crate) const USED: Filter = |states| (states << 2 ^ states << 3) & !(states & states << 1);
 

@@ -22,9 +22,8 @@ pub(super) fn check_last() {
         -> i32;
     }
     // SAFETY: the process is exiting, so this code stays loaded.
-    if cfg!(target_env = "musl")
-        || unsafe { __cxa_atexit(at_exit, ptr::null_mut(), ptr::null_mut()) } != 0
-    {
+    let register = || unsafe { __cxa_atexit(at_exit, ptr::null_mut(), ptr::null_mut()) };
+    if cfg!(target_env = "musl") || register() != 0 {
         at_exit(ptr::null_mut());
     }
 }

@@ -105,9 +105,9 @@ fn runs_the_program(name: &[u8]) -> bool {
         .zip(letters)
         .for_each(|(to, from)| *to = *from);
     let path = CStr::from_bytes_until_nul(&path).unwrap_or_default();
-    match File::for_reading(path).and_then(|file| file.read(&mut text)) {
-        Err(Errno(libc::ENOENT | libc::ESRCH)) => return false,
-        _ => {}
+    let outcome = File::for_reading(path).and_then(|file| file.read(&mut text));
+    if let Err(Errno(libc::ENOENT | libc::ESRCH)) = outcome {
+        return false;
     }
     let after_name = text.rsplit(|&byte| byte == b')').next().unwrap_or_default();
     let flags = after_name

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures guarder's speed and memory beside glibc and other hardened allocators.
 
-    benches/compare.py --write                        everything, into docs/performance.md and docs/papers.md
+    benches/compare.py --write                        the tables of docs/performance.md and docs/papers.md
     benches/compare.py programs -a default -a scudo   one section, two allocators beside glibc
 
 Needs: apt-get install python3 perl lua5.4 sqlite3 jq g++ time nginx-light wrk redis clang-19 libclang-rt-19-dev cmake
@@ -11,7 +11,7 @@ and for `papers`: pbzip2 apache2-bin apache2-utils memcached libmemcached-tools 
 import random
 import sys
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from operator import truediv
@@ -100,28 +100,26 @@ class Comparison:
     def mean(self, allocator: Allocator, without: str = "") -> Cost | None:
         return timing.mean(self.ratio(name, allocator) for name in self.costs if name != without)
 
-    def rows(self, workloads: Collection[str], title_of_mean: str) -> list[list[str]]:
-        kept = {name: row for name, row in self.costs.items() if name in workloads}
+    def means(self) -> dict[str, list[Cost | None]]:
+        """Each kind of mean, for every rival."""
+        means = {"geometric mean": [self.mean(rival) for rival in self.rivals]}
+        if "startup" in self.costs and len(self.costs) > 1:
+            means["without startup"] = [self.mean(rival, without="startup") for rival in self.rivals]
+        return means
+
+    def by_workload(self) -> str:
         rows = [
             [name, f"{row[self.base].time:.2f} s, {row[self.base].memory:.0f} MiB"]
             + [cell(self.ratio(name, rival)) for rival in self.rivals]
-            for name, row in kept.items()
+            for name, row in self.costs.items()
         ]
-        groups = {title_of_mean: list(kept)} if len(kept) > 1 else {}
-        if "startup" in kept and len(kept) > 2:
-            groups["without startup"] = [name for name in kept if name != "startup"]
-        for title, names in groups.items():
-            means = (timing.mean(self.ratio(name, rival) for name in names) for rival in self.rivals)
-            rows.append([f"**{title}**", "", *map(cell, means)])
-        return rows
-
-    def by_workload(self) -> str:
-        return f"{table(self.header, self.rows(self.costs, 'geometric mean'))}\n\n{self.caption}"
+        if len(rows) > 1:
+            rows += [[f"**{title}**", "", *map(cell, means)] for title, means in self.means().items()]
+        return f"{table(self.header, rows)}\n\n{self.caption}"
 
     def by_allocator(self) -> str:
-        columns = {"geometric mean": [self.mean(rival) for rival in self.rivals]}
-        if "startup" in self.costs and len(self.costs) > 1:
-            columns["without startup"] = [self.mean(rival, without="startup") for rival in self.rivals]
+        columns = self.means()
+        if "without startup" in columns:
             columns["startup"] = [self.ratio("startup", rival) for rival in self.rivals]
         rows = ([f"`{rival.name}`", *map(cell, cells)] for rival, *cells in zip(self.rivals, *columns.values()))
         return f"{table(['', *columns], rows)}\n\n{self.caption}"
@@ -146,7 +144,7 @@ def patterns(choices: Choices) -> str:
     """loops that do little but allocate"""
     choices = replace(choices, wall=True)  # pairs would hide what threads cost one another
     commands = {name: [build.workload("patterns.c"), name] for name in PATTERNS}
-    return Comparison(commands, choices.allocators(), choices).by_workload()
+    return Comparison(commands, choices.allocators([*allocators.PRESETS, "scudo"]), choices).by_workload()
 
 
 def shapes(choices: Choices) -> str:
@@ -226,14 +224,21 @@ def papers(choices: Choices) -> str:
     choices = replace(choices, runs=max(1, choices.runs // 3))  # one run takes minutes
     claims = {} if choices.named else {allocators.paper(name): claim for name, claim in CLAIMS.items()}
     entrants = [*choices.allocators(["default"]), *claims]
+    columns: dict[str, dict[Allocator, str]] = {}
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = real_programs(), applications(Path(folder))
-        comparison = Comparison({**ours, **theirs}, entrants, choices)
-    rows = comparison.rows(ours, "mean of programs") + comparison.rows(theirs, "mean of applications")
-    if claims:
-        rows.append(["**the paper's claim**", *(claims.get(allocator, "") for allocator in entrants)])
-    caption = f"{comparison.caption} A server runs on all allocators at once. Means are geometric."
-    return f"{table(comparison.header, rows)}\n\n{caption}"
+        kept = choices.keep([*ours, *theirs])
+        if ours.keys() & kept:
+            # The default's figure for these stands in docs/performance.md.
+            comparison = Comparison(ours, [*choices.allocators([]), *claims], choices)
+            columns["mean of programs"] = {rival: cell(comparison.mean(rival)) for rival in comparison.rivals}
+        if theirs.keys() & kept:
+            comparison = Comparison(theirs, entrants, choices)
+            for name in comparison.costs:
+                columns[name] = {rival: cell(comparison.ratio(name, rival)) for rival in comparison.rivals}
+    columns["the paper's claim"] = claims
+    rows = ([rival.name, *(column.get(rival, "") for column in columns.values())] for rival in entrants[1:])
+    return f"{table(['', *columns], rows)}\n\n{comparison.caption} A server runs on all allocators at once."
 
 
 if __name__ == "__main__":

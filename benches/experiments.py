@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Repeats the papers' security experiments on the built library, beside glibc and other hardened allocators.
 
-    benches/experiments.py --write                    everything, into docs/experiments.md
+    benches/experiments.py --write                    the tables of docs/experiments.md
     benches/experiments.py bugs -a strict --runs 50   one section on one allocator
 
 --runs is the number of fresh processes behind each rate. Nothing is timed, so the machine may be busy.
@@ -9,11 +9,9 @@
 
 import math
 import os
-import signal
 import statistics
 import subprocess
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import build, cli
@@ -22,10 +20,9 @@ from harness.cli import Choices
 from harness.output import FAILED, progress, table
 
 PAGE = build.ROOT / "docs/experiments.md"
-PHASES = ["start", "steady", "grown", "emptied"]
 SIZES = [16, 100, 1000, 4096, 30_000, 200_000]
 LARGE = 3_000_000
-ROUNDS = [1, 10, 50, 100, 500]
+ROUNDS = 500
 TARGETS = [1, 64]
 HARM = 3  # the exit status of a probe whose bug reached another block
 
@@ -49,7 +46,7 @@ def percent(share: float) -> str:
 
 
 def ladder() -> list[int]:
-    """Sizes closer together than the size classes, up to the largest class."""
+    """Sizes closer together than the size classes, and on into the large blocks."""
     sizes = [8]
     while sizes[-1] < 230_000:
         sizes.append(sizes[-1] + (16 if sizes[-1] < 512 else sizes[-1] // 8))
@@ -66,20 +63,19 @@ def entropy(choices: Choices) -> str:
         done = allocator.run(build.probe("entropy.c"), "phases", draws, *sizes)
         if done.returncode:
             allocator.explain(done.args, done.stderr)
-            rows.append([allocator.name, *[FAILED] * (len(bands) + len(PHASES))])
+            rows.append([allocator.name, *[FAILED] * len(bands)])
             continue
-        readings: dict[str, list[tuple[float, float]]] = {column: [] for column in [*bands, *PHASES]}
-        for phase, size, address, slot in map(str.split, done.stdout.splitlines()):
+        readings: dict[str, list[tuple[float, float]]] = {band: [] for band in bands}
+        for _phase, size, address, slot in map(str.split, done.stdout.splitlines()):
             band = next(name for name, most in bands.items() if int(size) <= most)
-            for column in (band, phase):
-                readings[column].append((float(address), float(slot)))
-        least = (" / ".join(f"{min(bits):.1f}" for bits in zip(*column)) for column in readings.values())
+            readings[band].append((float(address), float(slot)))
+        least = ("/".join(f"{min(bits):.1f}" for bits in zip(*column)) for column in readings.values())
         rows.append([allocator.name, *least])
     caption = (
         f"Address bits / slot bits: the least reading among {len(sizes)} sizes in four phases, {draws} draws each."
         f" {math.log2(math.comb(draws, 2)):.1f} means that at most two agreed."
     )
-    return f"{table(['', *bands, *PHASES], rows)}\n\n{caption}"
+    return f"{table(['', *bands], rows)}\n\n{caption}"
 
 
 def guesses(choices: Choices) -> str:
@@ -156,12 +152,12 @@ def leaks(choices: Choices) -> str:
 def outcomes(allocator: Allocator, runs: int, *words: object) -> str:
     if allocator.numbers(*words, "control") is None:
         return FAILED
-    names = {-signal.SIGSEGV: "fault", -signal.SIGBUS: "fault", HARM: "**harm**", 0: "silent"}
-    statuses = (done.returncode for done in repeat(allocator, runs, *words))
-    counts = Counter(names.get(status, "abort" if status < 0 else FAILED) for status in statuses)
-    if len(counts) == 1:
-        return next(iter(counts))
-    return ", ".join(f"{percent(count / runs)} {name}" for name, count in counts.most_common())
+    statuses = [done.returncode for done in repeat(allocator, runs, *words)]
+    stopped, harmed = sum(status < 0 for status in statuses), statuses.count(HARM)
+    if stopped + harmed + statuses.count(0) < runs:
+        return FAILED
+    count, name = (harmed, "**harm**") if harmed else (stopped, "stop") if stopped else (runs, "silent")
+    return name if count == runs else f"{percent(count / runs)} {name}"
 
 
 def bugs(choices: Choices) -> str:
@@ -173,27 +169,24 @@ def bugs(choices: Choices) -> str:
     return f"{table(['', *(allocator.name for allocator in columns)], rows)}\n\n{choices.runs} runs a cell."
 
 
-def detected_and_hit(runs: list[subprocess.CompletedProcess[str]], rounds: int) -> str:
-    if any(done.returncode > 0 and done.returncode != HARM for done in runs):
+def detected_and_hit(runs: list[subprocess.CompletedProcess[str]]) -> str:
+    statuses = [done.returncode for done in runs]
+    if any(status > 0 and status != HARM for status in statuses):
         return FAILED
-    ended = [done.returncode for done in runs if len(done.stdout) <= rounds]
-    detected, hit = sum(status < 0 for status in ended), ended.count(HARM)
-    return f"{percent(detected / len(runs))} / {percent(hit / len(runs))}".replace("%", "")
+    detected, hit = sum(status < 0 for status in statuses), statuses.count(HARM)
+    return f"{percent(detected / len(runs))}/{percent(hit / len(runs))}".replace("%", "")
 
 
 def dangling(choices: Choices) -> str:
     """S2malloc, Table 2: repeated writes through a dangling pointer"""
-    program, tables = build.probe("dangling.c"), []
-    for case in choices.keep(cases(program)):
-        rows = []
-        for allocator in entrants(choices, EVERY, "S2malloc"):
-            progress(f"dangling: {case} on {allocator.name}")
-            attacks = (repeat(allocator, choices.runs, program, case, targets, ROUNDS[-1]) for targets in TARGETS)
-            rows.append([allocator.name, *(detected_and_hit(runs, rounds) for runs in attacks for rounds in ROUNDS)])
-        header = [f"{targets} x {rounds}" for targets in TARGETS for rounds in ROUNDS]
-        tables.append(table([f"`{case}`", *header], rows))
-    caption = f"Columns are live targets x rounds. Cells are % detected first / % hit first, of {choices.runs} runs."
-    return "\n\n".join([*tables, caption])
+    program, rows = build.probe("dangling.c"), []
+    attacks = [(case, targets) for case in choices.keep(cases(program)) for targets in TARGETS]
+    for allocator in entrants(choices, EVERY, "S2malloc"):
+        progress(f"dangling: {allocator.name}")
+        runs = (repeat(allocator, choices.runs, program, *attack, ROUNDS) for attack in attacks)
+        rows.append([allocator.name, *map(detected_and_hit, runs)])
+    header = ["", *(f"`{case}`, {targets}" for case, targets in attacks)]
+    return f"{table(header, rows)}\n\nPercent detected first / percent hit first, of {choices.runs} runs."
 
 
 if __name__ == "__main__":

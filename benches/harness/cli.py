@@ -60,11 +60,11 @@ def main(
         epilog="sections:\n" + "\n".join(f"  {name:10}{section.__doc__}" for name, section in known.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all, or with --write those in docs/")
     parser.add_argument("-a", "--allocator", action="append", default=[], metavar="NAME", help=allocators.HELP)
     parser.add_argument("--runs", type=positive, default=runs, help=f"default: {runs}")
     parser.add_argument("--only", metavar="NAME,...", help="keep only these workloads")
-    parser.add_argument("--write", action="store_true", help="put the results into docs/")
+    parser.add_argument("--write", action="store_true", help="update the tables that docs/ holds")
     parser.set_defaults(wall=False)
     if timed:
         parser.add_argument("--wall", action="store_true", help=WALL)
@@ -77,15 +77,16 @@ def main(
     choices = Choices(args.runs, args.allocator, only, args.wall, page.parent if args.write else None)
     print(output.machine())
     failed = False
-    for name in args.sections or known:
+    homes = {name: (own_pages or {}).get(section, page) for name, section in known.items()}
+    to_write = [name for name in known if args.write and output.holds(homes[name], name)]
+    for name in args.sections or to_write or known:
         text = known[name](choices)
         output.progress(f"{name}: done")
         print(f"\n## {name}\n\n{text}", flush=True)
         failed |= output.FAILED in text
-        if args.write:
-            home = (own_pages or {}).get(known[name], page)
-            output.store(home, name, text)
-            output.store(home, "machine", f"Measured on: {output.machine()}.")
+        if name in to_write:
+            output.store(homes[name], name, text)
+            output.store(homes[name], "machine", f"Measured on: {output.machine()}.")
     if failed:
         print("some runs failed", file=sys.stderr)
     return int(failed)

@@ -20,12 +20,11 @@ def progress(text: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Padded, so that it reads as well in a terminal. The first column holds names, the others figures."""
+    """Padded, so that it reads as well in a terminal."""
     lines = [header, *rows]
-    first, *others = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
-    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
-    padded = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in lines)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"|{' |'.join(map(str.ljust, cells, widths))}".rstrip() for cells in lines)
 
 
 def machine() -> str:
@@ -35,11 +34,11 @@ def machine() -> str:
     return f"{processor}, {len(os.sched_getaffinity(0))} cores, Linux {kernel}, {' '.join(platform.libc_ver())}"
 
 
+def holds(page: Path, section: str) -> bool:
+    return f"<!-- begin {section} -->" in page.read_text()
+
+
 def store(page: Path, section: str, text: str) -> None:
-    """Replaces what stands between the section's two markers, which are added at the end if missing."""
-    begin, end = f"<!-- begin {section} -->", f"<!-- end {section} -->"
-    page.parent.mkdir(exist_ok=True)
-    old = page.read_text() if page.exists() else ""
-    if begin not in old:
-        old += f"\n{begin}{end}\n"
+    """Replaces what stands between the section's two markers."""
+    begin, end, old = f"<!-- begin {section} -->", f"<!-- end {section} -->", page.read_text()
     page.write_text(f"{old[: old.index(begin)]}{begin}\n{text}\n{old[old.index(end) :]}")

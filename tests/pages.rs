@@ -34,19 +34,30 @@ in_every_state! {
     markers_end_with_their_block,
     discarding_is_no_overflow,
     resizing_among_many_blocks_copies_little,
+    pages_stay_put_after_mallopt,
 }
 
 cases_succeed!(
     "pages.c",
     ["", "preset=fast", "guard_markers=off"],
     [
-        pages_stay_put_after_mallopt,
         barely_used_buffers_fault_little,
         sector_aligned_pages_waste_little,
         a_huge_alignment_costs_nothing,
         address_space_goes_back,
     ]
 );
+
+/// `free` reserves a new place, removes any guard markers of the program's, joins the tail and moves
+/// the pages. `malloc` covers the tail.
+#[needs::test(native, strace)]
+fn a_recycled_block_takes_five_system_calls() {
+    let traced = scenario("pages.c", "recycle_between_marks").under(&["strace"]);
+    let trace = traced.succeeds().stderr;
+    let calls = trace.split("getppid").nth(1).unwrap().lines().skip(1);
+    // A guess at a place may be taken, and the address map may need another leaf.
+    assert!((5000..5020).contains(&calls.count()), "{trace}");
+}
 
 #[test]
 fn a_former_address_is_the_programs_once_it_maps_it() {

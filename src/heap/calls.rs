@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use super::bins::Supply;
 use super::cache::{Cache, Local};
 use super::slot::Slot;
-use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request, slots};
+use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request, large, slots};
 use crate::sys::{apart, pages};
 
 /// No address space is this large, and sums of smaller sizes cannot overflow.
@@ -37,10 +37,10 @@ impl Heap {
         purpose: Purpose,
         supply: Supply,
     ) -> Option<NonNull<u8>> {
-        match slots::class_of(self, request).filter(|_| !purpose.needs_extent()) {
+        match slots::class_of(self, request).filter(|_| purpose != Purpose::Snug) {
             // SAFETY: the class is that of the request.
             Some(class) => unsafe { slots::allocate(self, cache, (class, request), supply) },
-            None => (self.shared.large).allocate(self, &mut cache.local, request, purpose),
+            None => large::allocate(self, &mut cache.local, request, purpose),
         }
     }
 
@@ -54,7 +54,7 @@ impl Heap {
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
         let retry = |cache: &mut Cache, supply| {
-            let purpose = if purpose.needs_extent() {
+            let purpose = if purpose == Purpose::Snug {
                 Purpose::Ordinary
             } else {
                 purpose
@@ -62,7 +62,7 @@ impl Heap {
             self.attempt(cache, request, purpose, supply)
         };
         let has_slot = slots::class_of(self, request).is_some();
-        if (self.give_up_idle_space(&mut cache.local) || purpose.needs_extent())
+        if (self.give_up_idle_space(&mut cache.local) || purpose == Purpose::Snug)
             && let Some(block) = retry(cache, Supply::Full)
         {
             return Some(block);
@@ -107,7 +107,7 @@ impl Heap {
                     }
                 }
                 Owner::Large(record) => {
-                    (self.shared.large).free(self, &mut cache.local, record, (address, claim))
+                    large::free(self, &mut cache.local, record, (address, claim))
                 }
             }
         }
@@ -135,13 +135,7 @@ impl Heap {
                 let request = request.at_most(ABSURD);
                 // SAFETY: the caller's promise.
                 return unsafe {
-                    (self.shared.large).resize(
-                        self,
-                        cache,
-                        (record, (address, claim)),
-                        request,
-                        purpose,
-                    )
+                    large::resize(self, cache, (record, (address, claim)), request, purpose)
                 };
             }
         };

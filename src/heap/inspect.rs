@@ -7,7 +7,7 @@ use super::cache::Local;
 use super::class::SizeClass;
 use super::slot::state::USED;
 use super::slot::{Checks, Depth, Slot, Vacant, bytes};
-use super::{Faults, Heap, Owner};
+use super::{Faults, Heap, Owner, large};
 use crate::sys::prefetch;
 
 /// The next thing to inspect in a walk of the whole heap. After the bags come the large blocks.
@@ -158,7 +158,7 @@ impl Walk {
                 }
             } else if let Some(record) = heap.large_records().get(self.large) {
                 (self.large, budget) = (self.large + 1, budget.saturating_sub(16));
-                faults.first = heap.shared.large.inspect(heap, record, depth);
+                faults.first = large::inspect(heap, record, depth);
             } else {
                 (*self, budget) = (Self::default(), 0);
             }

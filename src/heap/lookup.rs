@@ -51,7 +51,7 @@ impl Owner {
                 Phase::Live(_) | Phase::Damaged => (Status::InUse, record.block()),
                 Phase::Busy => (Status::Busy, record.block()),
                 Phase::Freed | Phase::Retired => (Status::Freed, record.block()),
-                Phase::Unused | Phase::Ready => (Status::Unused, record.block()),
+                Phase::Unused => (Status::Unused, record.block()),
             },
         };
         Some((status, block))

@@ -129,9 +129,9 @@ impl Heap {
             shards: Shards::new(arena)?,
             common: arena.keep(Lock::new(common))?,
             shared: arena.keep(Shared {
-                large: LargeBlocks::new(&seams),
+                large: LargeBlocks::default(),
                 regions: Sealed::new(regions, &seams),
-                bags: Table::new(),
+                bags: Table::default(),
                 caches: Lock::new(Caches::new(random)),
                 bytes_out: CachePadded::default(),
                 next_trim: AtomicUsize::new(0),

@@ -56,7 +56,7 @@ pub(crate) trait Auditor: Witness + Sync {
     fn enrol(&self, bag: &'static Bag);
     /// Returns only if `slot` really is as vacant as its state says.
     fn vouch_for(&self, slot: Slot);
-    /// Learns of a batch. Large blocks count as the largest class.
+    /// Learns of a batch. A large block counts as the largest class, and goes by its record's address.
     fn audit(&self, heap: &Heap, class: SizeClass, passage: Passage, addresses: &[usize]);
     /// A seal on what `feed` writes.
     fn digest(&self, feed: &dyn Fn(&mut dyn Hasher)) -> u64;

@@ -9,7 +9,7 @@ use super::cache::{Cache, Local};
 use super::class::SizeClass;
 use super::inspect::{self, Walk};
 use super::slot::{Bag, Depth};
-use super::{Fault, Faults, Heap};
+use super::{Fault, Faults, Heap, large};
 use crate::sys::pages;
 
 const TICKS_BETWEEN_TRIMS: usize = 256;
@@ -47,7 +47,7 @@ impl Heap {
                 any |= Bins::lock(self, bag.key.class).discard_pages(local, bag, true);
             }
         }
-        any | self.shared.large.trim(self, local)
+        any | large::trim(self, local)
     }
 
     /// Discards the pages of `bag` that have only vacant slots. False if there were none.
@@ -87,7 +87,7 @@ impl Heap {
     pub(super) fn give_up_idle_space(&self, local: &mut Local) -> bool {
         let before = self.regions().mapped();
         self.release(local, Urge::Space);
-        let had_pages = self.shared.large.trim(self, local);
+        let had_pages = large::trim(self, local);
         let mut regions = self.regions();
         regions.give_up_unused();
         had_pages || regions.mapped() < before

@@ -235,10 +235,14 @@ impl Program<'_> {
 
     pub fn check_heap(&mut self) {
         self.damage.account_for(self.heap.faults());
-        // A live block that starts a page is left alone, since the program may have protected it.
-        let missed = self.owed().filter(|stray| {
-            stray.bug == Bug::WriteAfterFree || !stray.block.start.is_multiple_of(page_size())
-        });
+        // A live block that starts a page is left alone, since the program may have protected it. So
+        // is a large one in a forked child, which the program's advice may have left without pages.
+        let is_left_alone = |start: usize| {
+            let is_large = matches!(self.heap.owner(start), Owner::Large(_));
+            start.is_multiple_of(page_size()) || (is_large && self.has_forked)
+        };
+        let missed = (self.owed())
+            .filter(|stray| stray.bug == Bug::WriteAfterFree || !is_left_alone(stray.block.start));
         assert!(missed.is_none(), "the check missed {missed:x?}");
     }
 }

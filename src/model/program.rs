@@ -41,6 +41,7 @@ pub(super) struct Program<'a> {
     /// The partition that has used each granule, if one has.
     partitions: BTreeMap<usize, u32>,
     pub damage: Damage,
+    pub has_forked: bool,
     ration: usize,
 }
 
@@ -60,6 +61,7 @@ impl<'a> Program<'a> {
             waiting: None,
             partitions: BTreeMap::new(),
             damage: Damage::default(),
+            has_forked: false,
             ration: RATION,
         })
     }
@@ -94,6 +96,7 @@ impl<'a> Program<'a> {
             Step::SwitchThread => self.caches.rotate_left(1),
             Step::ReplaceThread => self.while_idle(1, |_, _| ()),
             Step::Fork => {
+                self.has_forked = true;
                 self.heap.reseed(self.heap.draw_seed());
                 self.heap.redraw(self.caches[0]);
             }

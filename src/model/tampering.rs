@@ -334,6 +334,32 @@ fn the_server_checks_every_free_against_its_own_bitmap() {
 }
 
 #[test]
+fn the_server_checks_the_free_of_a_large_block_too() {
+    let attack: Attack = |victim| {
+        let block = victim.allocate(LARGE);
+        let Owner::Large(record) = victim.heap.owner(block) else {
+            panic!("not a large block");
+        };
+        // SAFETY: the copy only ever replaces the original.
+        let earlier = unsafe { ptr::read(record) };
+        victim.free(block);
+        victim.overwrite(record, earlier);
+        if victim.attacked {
+            victim.free(block);
+        }
+        victim.allocate_many(SMALL, 40_000);
+    };
+    if is_available(Metadata::Server) {
+        // Looking for the canary a second time would fault.
+        let options = Options::new().metadata(Metadata::Server).canary(false);
+        assert!(run(options, true, false, attack).0.success());
+        let (status, said) = run(options, true, true, attack);
+        assert_eq!(status.signal(), Some(libc::SIGABRT));
+        assert!(said.contains("a block freed that was not in use"), "{said}");
+    }
+}
+
+#[test]
 fn an_address_map_that_leads_to_a_forged_header() {
     let attack: Attack = |victim| {
         let block = victim.allocate_many(SMALL, 1000)[0];

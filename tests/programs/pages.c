@@ -107,6 +107,7 @@ static void markers_end_with_their_block(void) { alter_and_end(mark, could_be_fi
 static void discarding_is_no_overflow(void) { alter_and_end(discard, could_be_filled); }
 
 static void pages_stay_put_after_mallopt(void) {
+    prepare();
     mallopt(M_MMAP_MAX, 0), mallopt(M_TRIM_THRESHOLD, -1);
     for (size_t size = 40000; size < 8 * MIB; size *= 3) {
         for (size_t resized = size / 3; resized < 4 * size; resized *= 3) {
@@ -164,6 +165,15 @@ static void barely_used_buffers_fault_little(void) {
     EXPECT(page_faults() - before < 500 * 10);
 }
 
+// Marks a thousand rounds in steady use with calls of `getppid`.
+static void recycle_between_marks(void) {
+    for (int i = -300; i < 1000; i++) {
+        if (i == 0) getppid();
+        free(filled(200000 + i % 3 * 10000));
+    }
+    getppid();
+}
+
 static void sector_aligned_pages_waste_little(void) {
     for (size_t held = 0; held < 32 * MIB; held += 4096) memset(aligned(512, 4096), 1, 4096);
     EXPECT(resident_mib() < 48);
@@ -178,8 +188,9 @@ static void a_huge_alignment_costs_nothing(void) {
     EXPECT(resident_mib() < 16);
 }
 
+// The blocks take 27 GiB of it.
 static void address_space_goes_back(void) {
-    static char *blocks[40000];
+    static char *blocks[72000];
     unsigned seed = 1;
     for (size_t i = 0; i < COUNT(blocks); i++) EXPECT((blocks[i] = malloc(300000)));
     for (size_t left = COUNT(blocks); left; left--) {
@@ -194,4 +205,4 @@ CASES(CASE(a_file_is_left_alone), CASE(a_shared_segment_is_left_alone), CASE(a_l
       CASE(discarding_is_no_overflow), CASE(pages_stay_put_after_mallopt), CASE(a_former_address_is_the_programs),
       CASE(clear_an_aligned_block), CASE(resizing_among_many_blocks_copies_little),
       CASE(barely_used_buffers_fault_little), CASE(sector_aligned_pages_waste_little),
-      CASE(a_huge_alignment_costs_nothing), CASE(address_space_goes_back))
+      CASE(a_huge_alignment_costs_nothing), CASE(address_space_goes_back), CASE(recycle_between_marks))

@@ -18,11 +18,11 @@
 
 use crate::heap::Heap;
 use crate::heap::slot::bytes;
-use crate::heap::space::{Cover, Entry};
+use crate::heap::space::Cover;
 use crate::settings::Wipe;
 use crate::sys::pages::{self, Access, Advice, Span};
 
-#[derive(Clone, Copy, Default, Hash)]
+#[derive(Default, Hash)]
 pub(super) struct Extent {
     pub span: Span,
     pub mapped: Span,
@@ -104,18 +104,14 @@ impl Extent {
 
     /// Whether the open pages are plain from `start` on. If so, they are accessible.
     pub unsafe fn is_plain(&mut self, start: usize, page: usize) -> bool {
-        let (span, own) = (
-            Span::between(start, self.open.end()),
-            self.has_own_mapping(),
-        );
-        let beyond = Span::between(span.end(), span.end() + page);
+        let beyond = Span::between(self.open.end(), self.open.end() + page);
+        let (joined, is_own) = (Span::between(start, beyond.end()), self.has_own_mapping());
         // SAFETY: the tail is two pages or more, and its first is covered again.
         unsafe {
             // The program's own markers are all that leaves a mapping whole.
-            let _ = pages::advise(span, Advice::RemoveGuard);
-            (!own || self.uncover(beyond).is_some())
-                && (pages::is_one_mapping(Span::between(start, beyond.end()), page)
-                    & (!own || self.cover(beyond).is_some()))
+            let _ = pages::advise(Span::between(start, beyond.start), Advice::RemoveGuard);
+            (!is_own || self.uncover(beyond).is_some())
+                && (pages::is_one_mapping(joined, page) & (!is_own || self.cover(beyond).is_some()))
         }
     }
 
@@ -146,59 +142,38 @@ impl Extent {
                 return None;
             }
         }
+        heir.open = Span::between(heir.mapped.start, heir.mapped.start + self.open.len);
         (heir.is_dirty, heir.is_zeroed) = (self.is_dirty, self.is_zeroed);
+        heir.is_aligned = self.is_aligned;
         heap.guards.count_mappings(-isize::from(self.mappings));
         self.mapped.len = 0;
         Some(())
     }
 
-    /// Erases pages that another block is to have, if the settings ask for that.
-    pub unsafe fn erase(&mut self, span: Span, heap: &Heap) {
+    /// Erases the open pages for another block, if the settings ask for that. They must be plain.
+    pub unsafe fn erase(&mut self, heap: &Heap) {
         self.is_dirty = heap.options.wipe != Wipe::All;
         if !self.is_dirty {
             // SAFETY: the pages are plain, and hold no block.
-            unsafe { bytes::wipe_used_pages(span) };
+            unsafe { bytes::wipe_used_pages(self.open) };
         }
     }
 
     /// Ends the block and leaves the extent mapped. On `None` it is unfit for another.
     pub unsafe fn close(&mut self, heap: &Heap) -> Option<()> {
-        let open = self.open;
         // SAFETY: the block has been given up, and only plain pages are touched.
         unsafe {
-            let is_plain = self.is_plain(open.start, heap.page);
-            if self.has_own_mapping() {
-                is_plain.then(|| self.erase(open, heap))?;
-            } else if !is_plain {
-                pages::replace(open, Access::ReadWrite).ok()?;
-                pages::avoid_huge(open);
-            }
-            self.cover(open)?;
+            self.is_plain(self.open.start, heap.page).then_some(())?;
+            self.has_own_mapping().then(|| self.erase(heap));
+            self.cover(self.open)?;
             self.is_closed = self.cover != Cover::None;
             // The kernel will not drop locked pages, and an emulator may only say that it has.
             let room = self.room(heap.page);
-            let drops = || pages::advise(room, Advice::Discard).is_ok();
+            let drops = || !self.is_pinned && pages::advise(room, Advice::Discard).is_ok();
             if !(self.is_closed || (drops() && pages::heeds(Advice::Discard))) {
                 bytes::wipe_used_pages(room);
             }
         }
-        Some(())
-    }
-
-    /// Unmaps the extent, which stays with `owner`, unless that would cost a mapping too many.
-    pub unsafe fn unmap(&mut self, owner: Entry, heap: &Heap) -> Option<()> {
-        // SAFETY: the extent has no block, and the entry names its record.
-        unsafe {
-            if self.mapped.len > 0 && self.has_own_mapping() {
-                pages::unmap(self.mapped);
-                heap.guards.count_mappings(-isize::from(self.mappings));
-            } else if self.mapped.len > 0 {
-                let mut regions = heap.regions();
-                let can_unmap = regions.can_unmap(self.span);
-                can_unmap.then(|| regions.unmap(self.span, owner))?;
-            }
-        }
-        self.mapped.len = 0;
         Some(())
     }
 }

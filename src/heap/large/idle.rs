@@ -2,63 +2,56 @@
 //!
 //! An extent is pooled if it is still mapped, or if its addresses belong to a partition.
 
-use core::hash::{Hash, Hasher};
-use core::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+use core::sync::atomic::Ordering::Relaxed;
 
-use super::LargeBlocks;
 use super::extent::Extent;
 use super::record::{Held, Large, Phase};
-use super::recycler::Recycler;
+use crate::heap::allowance::Allowance;
 use crate::heap::cache::Local;
 use crate::heap::slot::Checks;
 use crate::heap::space::{Cover, Directory, Entry, Ring, Stack};
 use crate::heap::{Fault, Heap};
-use crate::sys::pages;
+use crate::sys::{Guard, pages};
 
 /// How many later frees an ordinary extent waits for, a snug one, and one that keeps its pages.
 const WAITS: [usize; 3] = [256, 8192, 1];
-/// A partition's extents of one length are drawn from enough to fill this, if `entropy` asks.
-const CANDIDATE_BYTES: usize = 2 << 30;
 
-/// What a pool's extents share: their partition and length, and whether they are mapped.
-type Kind = (u32, usize, bool);
-
+/// The lists need no seal. Each record has its own, so a list that is altered can name no live one.
 #[derive(Default)]
 pub(in crate::heap) struct Idle {
     waiting: [Ring<&'static Large>; 3],
     pools: Directory<Stack<&'static Large>>,
-    /// Records that have no extent.
-    spare: Stack<&'static Large>,
-    pub(super) recycler: Recycler,
-}
-
-/// Each record has a seal of its own, so a list that is altered can name no live one.
-impl Hash for Idle {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (self.waiting.each_ref().map(Ring::len), &self.recycler).hash(hasher);
-    }
+    /// The record that `unmap_some` looked at last.
+    last_seen: usize,
+    /// Extents with recycled pages, newest first, and how many bytes of them to keep.
+    pub(super) ready: [Option<&'static Large>; 32],
+    pub(super) allowance: Allowance<{ 64 << 20 }>,
 }
 
 impl Idle {
+    pub(super) fn lock(heap: &Heap) -> Guard<'_, Self> {
+        heap.shared.large.idle.lock()
+    }
+
     /// Holds a record that has been taken off a list. `None` if it has been retired.
-    pub(super) fn hold(
-        &mut self,
-        heap: &Heap,
-        record: &'static Large,
-        ready: bool,
-    ) -> Option<Held> {
-        match (record.phase(), ready) {
+    pub(super) fn hold<'a>(&mut self, heap: &'a Heap, record: &'static Large) -> Option<Held<'a>> {
+        match record.phase() {
             // SAFETY: to have `self` is to have the lock.
-            (Phase::Ready, true) | (Phase::Unused | Phase::Freed, false) => unsafe {
-                Some(record.hold(&heap.seams))
-            },
-            (Phase::Retired, _) => None,
+            Phase::Unused | Phase::Freed => Some(unsafe { record.hold(heap) }),
+            Phase::Retired => None,
             _ => heap.seams.auditor?.object(record.block().start),
         }
     }
 }
 
-fn pool_key((partition, len, is_mapped): Kind) -> u32 {
+/// The pool of records that have no extent.
+pub(super) const SPARE: u32 = 0;
+
+/// A pool's extents share their partition and length, and are all mapped or all not.
+pub(super) fn pool_key(partition: u32, len: usize, is_mapped: bool) -> u32 {
+    if partition == 0 && !is_mapped {
+        return SPARE;
+    }
     let length = 4 * (len.ilog2() - 16) + (len >> (len.ilog2() - 2)) as u32 % 4;
     (partition << 8) | (length << 1) | u32::from(is_mapped)
 }
@@ -74,150 +67,140 @@ pub(super) unsafe fn examine_freed(record: &Large, extent: &Extent) -> Option<Fa
     unsafe { Checks::examine_zeroes(span, record.block()) }
 }
 
-impl Held {
+/// For an extent that has no block.
+impl Held<'_> {
+    /// False if that would split a region, and no mapping can be spared.
+    pub fn can_unmap(&self) -> bool {
+        self.mapped.len == 0 || self.has_own_mapping() || self.heap.regions().can_unmap(self.span)
+    }
+
+    /// The addresses stay with the record.
+    ///
     /// # Safety
     /// The extent has no block.
-    pub unsafe fn unmap(&mut self, heap: &Heap) -> Option<()> {
-        // SAFETY: the caller's promise.
-        unsafe { (self.extent).unmap(Entry::new(self.record, Entry::LARGE), heap) }
+    pub unsafe fn unmap(&mut self) {
+        // SAFETY: the caller's promise. The entry says what its record is.
+        unsafe {
+            if self.mapped.len > 0 && self.has_own_mapping() {
+                pages::unmap(self.mapped);
+                self.heap.guards.count_mappings(-isize::from(self.mappings));
+            } else if self.mapped.len > 0 {
+                let owner = Entry::new(self.record, Entry::LARGE);
+                self.heap.regions().unmap(self.span, owner);
+            }
+        }
+        self.mapped.len = 0;
     }
 
-    /// Retires an idle extent that has been written to.
-    #[inline(never)]
-    fn verified(mut self, heap: &Heap, local: &mut Local) -> Option<Self> {
+    /// Retires the extent if it has been written to.
+    fn verified(mut self, local: &mut Local) -> Option<Self> {
         // SAFETY: the extent is held.
-        let Some(fault) = (unsafe { examine_freed(self.record, &self.extent) }) else {
+        let Some(fault) = (unsafe { examine_freed(self.record, &self) }) else {
             return Some(self);
         };
-        heap.record(local, fault);
+        self.heap.record(local, fault);
         self.phase = Phase::Retired;
-        self.publish(&heap.seams);
+        self.publish();
         None
     }
-}
 
-impl LargeBlocks {
-    #[inline(never)]
-    pub(super) fn spare_record(&self, heap: &Heap) -> Option<Held> {
-        let mut idle = self.lock(heap);
-        if let Some(record) = idle.spare.pop() {
-            return idle.hold(heap, record, false);
-        }
-        // SAFETY: records are added only under the lock.
-        let index = unsafe { self.records.push_shared(Large::default(), heap.arena) }?;
-        let record = heap.large_records().get(index)?;
-        Some(Held {
-            record,
-            phase: record.phase.swap(Phase::Busy),
-            extent: Extent::default(),
-        })
-    }
-
-    /// Takes the extent of a block that has just been freed.
-    #[inline(never)]
-    pub(super) fn quarantine(&self, heap: &Heap, held: Held) {
-        let (span, phase) = (held.extent.span, held.phase);
-        let record = held.publish(&heap.seams);
-        if record.mapped().len > 0 {
-            self.has_idle_mappings.store(true, Release);
-        }
-        match heap.seams.gate {
-            _ if phase == Phase::Retired => {}
-            Some(gate) => gate.hold_large(record, span),
-            None => self.wait(heap, record),
-        }
-    }
-
-    /// Starts the wait of a freed block's extent, and ends that of the oldest.
-    pub(super) fn wait(&self, heap: &Heap, record: &'static Large) {
-        let mut idle = self.lock(heap);
-        let oldest = idle.hold(heap, record, false).and_then(|held| {
-            let keeps_pages = held.extent.is_pinned && held.extent.mapped.len > 0;
-            let kind = usize::from(held.extent.is_snug).max(2 * usize::from(keeps_pages));
-            let queue = &mut idle.waiting[kind];
-            queue.push_back(held.publish(&heap.seams), heap.arena).ok();
-            let oldest = (queue.len() > WAITS[kind]).then(|| queue.pop_front())??;
-            idle.hold(heap, oldest, false)
-        });
-        drop(idle);
-        oldest.into_iter().for_each(|held| self.pool(heap, held));
-    }
-
-    /// Keeps an idle extent for another block, or forgets it.
-    #[inline(never)]
-    pub(super) fn pool(&self, heap: &Heap, mut held: Held) {
-        let extent = &mut held.extent;
-        let kind = (extent.partition, extent.span.len, extent.mapped.len > 0);
-        let is_forgotten = matches!(kind, (0, _, false));
-        if is_forgotten {
+    /// Keeps the extent for another block, or forgets it.
+    pub fn pool(mut self) {
+        let heap = self.heap;
+        let key = pool_key(self.partition, self.span.len, self.mapped.len > 0);
+        if key == SPARE {
             // SAFETY: the span is the held record's.
-            unsafe { heap.regions().assign(extent.span, Entry::NOBODY) };
-            (*extent, held.phase) = Default::default();
+            unsafe { heap.regions().assign(self.span, Entry::NOBODY) };
+            (*self, self.phase) = Default::default();
         }
-        let (record, mut idle) = (held.publish(&heap.seams), self.lock(heap));
-        self.has_idle_mappings.fetch_or(kind.2, Release);
-        let list = match is_forgotten {
-            true => Some(&mut idle.spare),
-            false => idle.pools.entry(pool_key(kind), heap.arena),
-        };
+        let (record, mut idle) = (self.publish(), Idle::lock(heap));
+        let list = idle.pools.entry(key, heap.arena);
         if let Some(room) = list.and_then(|list| list.make_room(heap.arena)) {
             room.put(record);
         }
     }
 
     /// Gives up an extent that got no block after all.
-    pub(super) fn abandon(&self, heap: &Heap, mut held: Held) {
-        held.phase = Phase::Unused;
-        // SAFETY: it has no block.
-        match unsafe { held.unmap(heap) } {
-            Some(()) => self.pool(heap, held),
-            None => {
-                held.publish(&heap.seams);
-                self.has_idle_mappings.store(true, Release);
+    ///
+    /// # Safety
+    /// It has none.
+    pub unsafe fn abandon(mut self) {
+        self.phase = Phase::Unused;
+        // SAFETY: the caller's promise.
+        unsafe { self.unmap() };
+        self.pool();
+    }
+}
+
+pub(super) fn new_record(heap: &Heap) -> Option<Held<'_>> {
+    let (_lock, records) = (Idle::lock(heap), heap.large_records());
+    // SAFETY: records are added only under the lock.
+    let index = unsafe { records.push_shared(Large::default(), heap.arena) }?;
+    // SAFETY: the record is new.
+    Some(unsafe { Held::new(heap, records.get(index)?) })
+}
+
+/// Starts the wait of a freed block's extent, and ends that of the oldest.
+pub(super) fn wait(heap: &Heap, record: &'static Large) {
+    let mut idle = Idle::lock(heap);
+    // SAFETY: the lock is held, and others hold a record that is on no list only under it.
+    let extent = unsafe { record.extent() };
+    let keeps_pages = extent.is_pinned && extent.mapped.len > 0;
+    let kind = usize::from(extent.is_snug).max(2 * usize::from(keeps_pages));
+    let queue = &mut idle.waiting[kind];
+    queue.push_back(record, heap.arena).ok();
+    let oldest = (queue.len() > WAITS[kind]).then(|| queue.pop_front());
+    let oldest = oldest.flatten().and_then(|it| idle.hold(heap, it));
+    drop(idle);
+    oldest.map(Held::pool);
+}
+
+/// One of the extents of the pool `key`, if there are at `least` that many to choose from.
+#[inline(never)]
+pub(super) fn draw<'a>(
+    heap: &'a Heap,
+    local: &mut Local,
+    key: u32,
+    least: usize,
+) -> Option<Held<'a>> {
+    let mut idle = Idle::lock(heap);
+    let pool = (idle.pools.get_mut(key)).filter(|pool| pool.len() >= least)?;
+    let last = pool.len() - 1;
+    pool.swap(local.random.below_wide(last + 1), last);
+    let record = pool.pop()?;
+    let held = idle.hold(heap, record)?;
+    drop(idle);
+    if held.partition != key >> 8 {
+        heap.seams.auditor?.object(held.span.start);
+    }
+    held.verified(local)
+}
+
+/// Looks at the next `count` records, and unmaps the extents that have no block, on whichever list
+/// they are. False if it unmapped none.
+#[inline(never)]
+pub(super) fn unmap_some(heap: &Heap, local: &mut Local, count: usize) -> bool {
+    if !heap.shared.large.has_idle_mappings.load(Relaxed) {
+        return false;
+    }
+    // The lock is kept, so that nobody who takes a record off a list finds it busy.
+    let (mut idle, records, mut any) = (Idle::lock(heap), heap.large_records(), false);
+    for _ in 0..count {
+        idle.last_seen = (idle.last_seen + 1) % records.len();
+        if let Some(record) = records.get(idle.last_seen)
+            && record.mapped().len > 0
+            && record.phase() == Phase::Freed
+            && let Some(held) = idle.hold(heap, record)
+        {
+            if !held.can_unmap() {
+                held.publish();
+            } else if let Some(mut held) = held.verified(local) {
+                // SAFETY: its block has been freed.
+                unsafe { held.unmap() };
+                held.publish();
+                any = true;
             }
         }
     }
-
-    /// One of the pooled extents of `kind`, if there are enough to choose from.
-    #[inline(never)]
-    pub(super) fn draw(&self, heap: &Heap, local: &mut Local, kind: Kind) -> Option<Held> {
-        let most = (1 << heap.options.entropy).min(heap.seams.rules.most_candidates[0]);
-        let enough = match kind {
-            (_, _, true) => 1,
-            (0, ..) => return None,
-            (_, len, _) => (CANDIDATE_BYTES / len).clamp(1, most),
-        };
-        let mut idle = self.lock(heap);
-        let pool = (idle.pools.get_mut(pool_key(kind))).filter(|pool| pool.len() >= enough)?;
-        let last = pool.len() - 1;
-        pool.swap(local.random.below_wide(last + 1), last);
-        let record = pool.pop()?;
-        let held = idle.hold(heap, record, false)?;
-        drop(idle);
-        if held.extent.partition != kind.0 {
-            heap.seams.auditor?.object(held.extent.span.start);
-        }
-        held.verified(heap, local)
-    }
-
-    /// Unmaps the extents that have no block, on whichever list they are. False if there were none.
-    #[inline(never)]
-    pub(super) fn unmap_idle(&self, heap: &Heap, local: &mut Local) -> bool {
-        let is_idle = |it: &Large| matches!(it.phase(), Phase::Unused | Phase::Freed);
-        let (had_any, mut any) = (self.has_idle_mappings.swap(false, AcqRel), false);
-        for record in heap.large_records().iter().take_while(|_| had_any) {
-            let idle = (record.mapped().len > 0 && is_idle(record)).then(|| self.lock(heap));
-            // SAFETY: the lock is kept, so that nobody who takes the record off a list finds it busy.
-            let held =
-                (idle.is_some() && is_idle(record)).then(|| unsafe { record.hold(&heap.seams) });
-            if let Some(mut held) = held.and_then(|held| held.verified(heap, local)) {
-                // SAFETY: it has no block.
-                let is_unmapped = unsafe { held.unmap(heap) }.is_some();
-                self.has_idle_mappings.fetch_or(!is_unmapped, Relaxed);
-                any |= is_unmapped;
-                held.publish(&heap.seams);
-            }
-        }
-        any
-    }
+    any
 }

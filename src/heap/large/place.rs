@@ -2,15 +2,15 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use super::Purpose;
 use super::extent::Extent;
+use super::idle::{self, SPARE, pool_key};
 use super::record::Held;
-use super::{LargeBlocks, Purpose};
 use crate::heap::cache::Local;
 use crate::heap::class::{ALIGN, CANARY_LEN};
 use crate::heap::space::{Cover, Entry, GRANULE};
 use crate::heap::{Block, Heap, Request};
 use crate::settings::GuardSide;
-use crate::sys::apart;
 use crate::sys::pages::{self, Access, Span, round_down, round_up};
 
 /// An extent has room to align its block up to this. Beyond, it lies where the block is aligned.
@@ -18,6 +18,8 @@ const MOST_PADDING: usize = 16 << 20;
 /// Placing an extent costs time and metadata in proportion to its length, even if it then cannot be
 /// mapped. From this size up, the kernel is asked first.
 const DOUBTFUL: usize = 1 << 32;
+/// A partition's extents of one length are drawn from enough to fill this, if `entropy` asks.
+const CANDIDATE_BYTES: usize = 2 << 30;
 
 /// The pages to open for `block`. A snug one has only as much canary as fits before its guard.
 pub(super) fn open_pages(block: Block, is_snug: bool, page: usize) -> Span {
@@ -32,12 +34,14 @@ pub(super) fn mapped_len(size: usize, page: usize) -> usize {
 
 /// What decides a block's extent, and its place there.
 pub(super) struct Plan<'a> {
-    heap: &'a Heap,
+    pub heap: &'a Heap,
     pub request: Request,
     /// The bytes to map, and to leave room for after those.
     pub len: usize,
     room: usize,
     pub cover: Cover,
+    /// What a new mapping allows.
+    pub access: Access,
     pub is_snug: bool,
     pub is_pinned: bool,
     chance: u64,
@@ -46,16 +50,19 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub fn new(heap: &'a Heap, local: &mut Local, request: Request, purpose: Purpose) -> Self {
         let (size, page, is_snug) = (request.size, heap.page, purpose == Purpose::Snug);
-        let cover = match request.align() > MOST_PADDING {
-            true => Cover::Protection,
-            false => heap.guards.for_large_block(is_snug, &mut local.random),
+        let is_pinned = heap.shared.keeps_pages.load(Relaxed);
+        let cover = match heap.guards.for_large_block(is_snug, &mut local.random) {
+            _ if request.align() > MOST_PADDING => Cover::Protection,
+            // A marker would drop the page that it covers.
+            Cover::Markers if is_pinned => Cover::None,
+            cover => cover,
         };
-        let is_pinned = !is_snug && heap.shared.keeps_pages.load(Relaxed);
+        // Nothing ever asks whether such a block's pages are plain, so it needs no tail.
+        let is_bare = is_snug && !is_pinned && request.align() < page;
         Self {
             heap,
             request,
-            // Nothing ever asks whether such a block's pages are plain, so it needs no tail.
-            len: match is_snug && request.align() < page && cover == Cover::Protection {
+            len: match is_bare && cover == Cover::Protection {
                 true => round_up(size, page),
                 false => mapped_len(size, page),
             },
@@ -65,6 +72,7 @@ impl<'a> Plan<'a> {
                 _ => size,
             },
             cover,
+            access: Access::ReadWrite,
             is_snug,
             is_pinned,
             chance: local.random.word(),
@@ -76,7 +84,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Whether all of the extent is mapped.
-    pub fn is_whole(&self) -> bool {
+    fn is_whole(&self) -> bool {
         self.is_pinned || !self.has_own_mapping()
     }
 
@@ -92,10 +100,8 @@ impl<'a> Plan<'a> {
         let ((lead, gap), padding) = (self.lead_and_gap(), self.request.align().min(MOST_PADDING));
         let len = lead + gap + padding + self.len + self.room;
         let is_pooled = self.is_whole() || self.request.partition != 0;
-        round_up(
-            len,
-            GRANULE.max((usize::from(is_pooled) << len.ilog2()) / 4),
-        )
+        let step = (usize::from(is_pooled) << len.ilog2()) / 4;
+        round_up(len, step.max(GRANULE))
     }
 
     /// One of `choices`, by some bits of the chance, or under fixed offsets by `name`.
@@ -108,10 +114,8 @@ impl<'a> Plan<'a> {
 
     /// Where the block's pages and tail go in the extent at `span`.
     fn pages_in(&self, span: Span) -> Span {
-        let ((lead, gap), step) = (
-            self.lead_and_gap(),
-            self.request.align().max(self.heap.page),
-        );
+        let (lead, gap) = self.lead_and_gap();
+        let step = self.request.align().max(self.heap.page);
         let first = round_up(span.start + lead, step);
         let start = first + self.choose(span.start, 0, gap.div_ceil(step)) * step;
         Span::between(start, start + self.len)
@@ -141,95 +145,63 @@ impl<'a> Plan<'a> {
         Block { start, size }
     }
 
-    /// Makes `extent` the one at `span`, with a mapping of its own. False if something is in the way.
-    #[inline(never)]
-    fn map(&self, extent: &mut Extent, span: Span, access: Access) -> Option<bool> {
-        let mapped = match self.is_pinned {
+    /// What is mapped of the extent at `span`.
+    fn mapped_in(&self, span: Span) -> Span {
+        match self.is_whole() {
             true => span,
             false => self.pages_in(span),
-        };
-        let is_mapped = pages::map_at(mapped, access).ok()?;
-        if is_mapped {
-            self.describe(extent, span, mapped);
-            extent.mappings = 2 + u8::from(self.is_pinned) - u8::from(self.is_snug);
-            self.heap.guards.count_mappings(extent.mappings.into());
         }
-        Some(is_mapped)
     }
 
-    /// False if a pooled extent has been unmapped since, or does not suit a huge alignment.
-    fn reuse(&self, extent: &mut Extent, is_mapped: bool, access: Access) -> bool {
-        (extent.mapped.len > 0) == is_mapped
-            && self.pages_in(extent.span).end() <= extent.span.end()
-            && (is_mapped || self.map(extent, extent.span, access) == Some(true))
-    }
-
-    /// Gives a record that has no extent a new one.
+    /// Maps the extent of `held` again, or a new one if it has none.
     #[inline(never)]
-    fn place(&self, held: &mut Held, access: Access) -> Option<()> {
-        let (extent, len, mut regions) = (&mut held.extent, self.extent_len(), self.heap.regions());
-        let (span, tags) = if self.has_own_mapping() {
-            let map = |span| self.map(extent, span, access);
-            (
-                regions.place_apart(len, self.request.align(), map)?,
-                Entry::LARGE,
-            )
-        } else {
-            let span = regions.carve(len)?;
-            self.describe(extent, span, span);
-            (span, Entry::LARGE | Entry::IN_REGION)
+    fn map(&self, held: &mut Held) -> Option<()> {
+        let (former, len, mut regions) = (held.span, self.extent_len(), self.heap.regions());
+        let map_own = |span| pages::map_at(self.mapped_in(span), self.access).ok();
+        let span = match (former.len, self.has_own_mapping()) {
+            (0, true) => regions.find((GRANULE, len, self.request.align()), map_own)?,
+            (0, false) => regions.carve(len)?,
+            (_, true) => map_own(former)?.then_some(former)?,
+            (_, false) => regions.map_again(former)?.then_some(former)?,
         };
-        // SAFETY: the span has just been found, and the entry says what its record is.
+        **held = Extent::default();
+        (held.span, held.mapped, held.cover) = (span, self.mapped_in(span), self.cover);
+        (held.partition, held.is_pinned) = (self.request.partition, self.is_pinned);
+        if self.has_own_mapping() {
+            held.mappings = (2 - u8::from(self.is_snug)).max(3 * u8::from(self.is_pinned));
+            self.heap.guards.count_mappings(held.mappings.into());
+        }
+        let tags = Entry::LARGE | (usize::from(!self.has_own_mapping()) * Entry::IN_REGION);
+        // SAFETY: the span has just been mapped, and the entry says what its record is.
         unsafe { regions.assign(span, Entry::new(held.record, tags)) };
         Some(())
     }
 
-    fn describe(&self, extent: &mut Extent, span: Span, mapped: Span) {
-        *extent = Extent::default();
-        (extent.span, extent.mapped, extent.cover) = (span, mapped, self.cover);
-        (extent.partition, extent.is_pinned) = (self.request.partition, self.is_pinned);
-    }
-}
-
-impl LargeBlocks {
-    /// Unless one is `found` already, finds a mapped extent for `plan`, which is closed or else has
-    /// `access`. Returning it would take more stack.
-    #[inline(always)]
-    pub(super) fn find_extent(
-        &self,
-        local: &mut Local,
-        plan: &Plan,
-        access: Access,
-        found: &mut Option<Held>,
-    ) {
-        let heap = plan.heap;
-        if found.is_some() || (plan.len >= DOUBTFUL && !pages::would_grant(plan.len)) {
-            return;
+    /// Passes `held` on if its extent suits the alignment and is mapped, or can be.
+    fn adopt(&self, mut held: Held<'a>) -> Option<Held<'a>> {
+        let suits = held.span.len == 0 || self.pages_in(held.span).end() <= held.span.end();
+        if suits && (held.mapped.len > 0 || self.map(&mut held).is_some()) {
+            return Some(held);
         }
-        for (is_mapped, suits) in [(true, plan.is_whole()), (false, plan.has_own_mapping())] {
-            let kind = (plan.request.partition, plan.extent_len(), is_mapped);
-            if suits && found.is_none() {
-                apart(|| *found = self.draw(heap, local, kind));
-                self.keep_if(heap, found, |held| {
-                    plan.reuse(&mut held.extent, is_mapped, access)
-                });
-            }
-        }
-        if found.is_none() {
-            apart(|| *found = self.spare_record(heap));
-            self.keep_if(heap, found, |held| plan.place(held, access).is_some());
-        }
+        held.pool();
+        None
     }
 
-    #[inline(always)]
-    fn keep_if(
-        &self,
-        heap: &Heap,
-        found: &mut Option<Held>,
-        serves: impl FnOnce(&mut Held) -> bool,
-    ) {
-        if !found.as_mut().is_none_or(serves) {
-            apart(|| found.take().map(|held| self.pool(heap, held)));
-        }
+    /// Draws from the extents of this kind that are mapped, or from those that are not.
+    fn draw(&self, local: &mut Local, is_mapped: bool) -> Option<Held<'a>> {
+        let (heap, len) = (self.heap, self.extent_len());
+        let key = pool_key(self.request.partition, len, is_mapped);
+        let most = (1 << heap.options.entropy).min(heap.seams.rules.most_candidates[0]);
+        let most = if is_mapped || key == SPARE { 1 } else { most };
+        let least = (CANDIDATE_BYTES / len).clamp(1, most);
+        self.adopt(idle::draw(heap, local, key, least)?)
+    }
+
+    /// A mapped extent, which is closed or else has `access`.
+    pub fn find_extent(&self, local: &mut Local) -> Option<Held<'a>> {
+        (self.len < DOUBTFUL || pages::would_grant(self.len)).then_some(())?;
+        (self.is_whole().then(|| self.draw(local, true)).flatten())
+            .or_else(|| self.draw(local, false))
+            .or_else(|| self.adopt(idle::new_record(self.heap)?))
     }
 }

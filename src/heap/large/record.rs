@@ -3,8 +3,9 @@
 //! Anyone may read a record's phase and block. To change it, a thread makes it `Busy` under the
 //! large blocks' lock, and so *holds* it. Under that lock, a record that is not `Busy` stays as it is.
 
-use core::cell::Cell;
+use core::cell::{Cell, UnsafeCell};
 use core::hash::Hash;
+use core::ops::{Deref, DerefMut};
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
@@ -13,19 +14,17 @@ use crossbeam_utils::atomic::AtomicCell;
 
 use super::extent::Extent;
 use crate::heap::slot::Family;
-use crate::heap::{Block, Seams};
+use crate::heap::{Block, Heap};
 use crate::sys::pages::Span;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// It describes no block.
+    /// It describes no block, though it may have recycled pages.
     #[default]
     Unused,
-    /// It has recycled pages, and no block yet.
-    Ready,
     Busy,
     Live(Family),
-    /// Live and reported: to be retired when it is freed.
+    /// Live and reported: its pages go to no other block.
     Damaged,
     Freed,
     /// Freed and reported: never to be used again.
@@ -55,7 +54,7 @@ pub(crate) struct Large {
     pub mark: AtomicU8,
     /// Left to another mode. It stays with the record from one block to the next.
     pub attachment: AtomicPtr<()>,
-    extent: Cell<Extent>,
+    extent: UnsafeCell<Extent>,
     seal: Cell<u64>,
 }
 
@@ -85,54 +84,77 @@ impl Large {
         Span { start, len }
     }
 
-    pub(super) fn set_block(&self, block: Block) {
-        self.start.store(block.start, Relaxed);
-        self.size.store(block.size, Relaxed);
+    /// # Safety
+    /// The caller has the lock while it looks, and has seen under it that the record is not `Busy`.
+    pub(super) unsafe fn extent(&self) -> &Extent {
+        // SAFETY: nobody holds the record, or can come to.
+        unsafe { &*self.extent.get() }
     }
 
     /// # Safety
-    /// The caller has the lock, and has seen since that the record is not `Busy`.
-    pub(super) unsafe fn extent(&self) -> Extent {
-        self.extent.get()
-    }
-
-    /// # Safety
-    /// As for `extent`.
-    pub(super) unsafe fn hold(&'static self, seams: &Seams) -> Held {
-        let held = Held {
-            record: self,
-            phase: self.phase.swap(Phase::Busy),
-            extent: self.extent.get(),
-        };
-        seams.verify(&held.contents(), self.seal.get(), self.block().start);
+    /// The caller has the lock, and has seen under it that the record is not `Busy`.
+    pub(super) unsafe fn hold<'a>(&'static self, heap: &'a Heap) -> Held<'a> {
+        // SAFETY: the caller's promise.
+        let held = unsafe { Held::new(heap, self) };
+        (heap.seams).verify(&held.contents(), self.seal.get(), self.block().start);
         held
     }
 }
 
-/// A record that this thread has made `Busy`, with its next phase and extent.
+/// A record that this thread has made `Busy`, with its next phase. It leads to the extent.
 #[must_use]
-pub(super) struct Held {
+pub(super) struct Held<'a> {
+    pub heap: &'a Heap,
     pub record: &'static Large,
     pub phase: Phase,
-    pub extent: Extent,
 }
 
-impl Held {
+impl<'a> Held<'a> {
+    /// # Safety
+    /// As for `hold`, which also verifies a record that has been used.
+    pub unsafe fn new(heap: &'a Heap, record: &'static Large) -> Self {
+        let phase = record.phase.swap(Phase::Busy);
+        Self {
+            heap,
+            record,
+            phase,
+        }
+    }
+
     fn contents(&self) -> impl Hash {
         let (home, block) = (ptr::from_ref(self.record), self.record.block().span());
-        let phase = (self.phase.is_in_use(), self.phase == Phase::Ready);
-        (home, phase, block, &self.extent)
+        (home, self.phase.is_in_use(), block, &**self)
+    }
+
+    pub fn set_block(&mut self, block: Block) {
+        self.record.start.store(block.start, Relaxed);
+        self.record.size.store(block.size, Relaxed);
     }
 
     /// Ends `Busy`.
-    pub fn publish(self, seams: &Seams) -> &'static Large {
-        let (record, mapped) = (self.record, self.extent.mapped);
-        record.extent.set(self.extent);
-        record.partition.store(self.extent.partition, Relaxed);
-        record.mapped[0].store(mapped.start, Relaxed);
-        record.mapped[1].store(mapped.len, Relaxed);
-        record.seal.set(seams.seal(&self.contents()));
+    pub fn publish(self) -> &'static Large {
+        let record = self.record;
+        record.partition.store(self.partition, Relaxed);
+        record.mapped[0].store(self.mapped.start, Relaxed);
+        record.mapped[1].store(self.mapped.len, Relaxed);
+        record.seal.set(self.heap.seams.seal(&self.contents()));
         record.phase.store(self.phase);
         record
+    }
+}
+
+impl Deref for Held<'_> {
+    type Target = Extent;
+
+    fn deref(&self) -> &Extent {
+        // SAFETY: a busy record's extent is its holder's alone.
+        unsafe { &*self.record.extent.get() }
+    }
+}
+
+impl DerefMut for Held<'_> {
+    fn deref_mut(&mut self) -> &mut Extent {
+        // SAFETY: as above.
+        unsafe { &mut *self.record.extent.get() }
     }
 }

@@ -220,12 +220,8 @@ impl Chunks {
 
     #[inline(never)]
     fn grow(&mut self, len: usize) -> Option<()> {
-        let with_guards = (self.window).map(
-            (len + 2 * GRANULE, GRANULE),
-            self.mapped,
-            Access::None,
-            |_| true,
-        )?;
+        let map = |span| pages::map_at(span, Access::None).ok();
+        let with_guards = (self.window).search((len + 2 * GRANULE, GRANULE), self.mapped, map)?;
         let start = with_guards.start + GRANULE;
         // SAFETY: the mapping is new, and the header lies in the part that was made writable.
         unsafe {

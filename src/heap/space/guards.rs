@@ -52,20 +52,14 @@ impl Guards {
     }
 
     /// How the next large block is to be guarded. `Protection` is a mapping of its own.
-    /// A sampled one is small, and leaves the share of large blocks to them if it can.
-    pub fn for_large_block(&self, is_sampled: bool, random: &mut Random) -> Cover {
+    /// A snug one is small, and leaves the share of large blocks to them if it can.
+    pub fn for_large_block(&self, is_snug: bool, random: &mut Random) -> Cover {
         let is_in_share = self.mappings.load(Relaxed) < LARGE_BLOCKS_UNTIL;
         match () {
-            _ if (is_sampled || !is_in_share) && self.markers_work() => Cover::Markers,
+            _ if (is_snug || !is_in_share) && self.markers_work() => Cover::Markers,
             _ if is_in_share || self.can_spare_mapping(random) => Cover::Protection,
             _ => Cover::None,
         }
-    }
-
-    /// Whether mappings may be spent to give address space back.
-    pub fn mappings_are_ample(&self) -> bool {
-        self.use_markers != Some(true)
-            && self.mappings.load(Relaxed) < (MARKERS_FROM + LARGE_BLOCKS_UNTIL) / 2
     }
 
     /// Whether another mapping can be spared. Over the second half of the budget the chance falls

@@ -89,30 +89,24 @@ impl Regions {
         self.owned += if entry == Entry::NOBODY { 0 } else { span.len };
     }
 
-    /// Finds `len` bytes that nobody owns, of which `map_part` has mapped what it wants. Their
-    /// second granule is aligned to `align`.
-    pub fn place_apart(
+    /// Finds `len` bytes that nobody owns, of which `map_part` has mapped what it wants. They are
+    /// aligned to `align` after their first `lead`.
+    pub fn find(
         &mut self,
-        len: usize,
-        align: usize,
+        (lead, len, align): (usize, usize, usize),
         mut map_part: impl FnMut(Span) -> Option<bool>,
     ) -> Option<Span> {
-        let (map, arena) = (self.map, self.arena);
-        let shifted = |span: Span| Span {
-            start: span.start.saturating_sub(GRANULE),
-            len,
+        let with_lead = |span: Span| Span::between(span.start.saturating_sub(lead), span.end());
+        let mut try_at = |span: Span| {
+            if span.start == 0 || !self.map.all(span, |entry| entry == Entry::NOBODY) {
+                return Some(false);
+            }
+            self.map.prepare(span, self.arena)?;
+            map_part(span)
         };
-        let found = self
-            .window
-            .search((len, align.max(GRANULE)), self.owned, |span| {
-                let span = shifted(span);
-                if span.start == 0 || !map.all(span, |entry| entry == Entry::NOBODY) {
-                    return Some(false);
-                }
-                map.prepare(span, arena)?;
-                map_part(span)
-            });
-        found.map(shifted)
+        let shape = (len - lead, align.max(GRANULE));
+        let found = (self.window).search(shape, self.owned, |span| try_at(with_lead(span)));
+        found.map(with_lead)
     }
 
     /// Room for a bag of `len` bytes, aligned to that.
@@ -158,14 +152,8 @@ impl Regions {
     }
 
     fn map_region(&mut self, len: usize, align: usize) -> Option<Span> {
-        let map = self.map;
-        let is_free = |span| map.all(span, |entry| entry == Entry::NOBODY);
-        let span = (self.window).map((len, align), self.owned, Access::ReadWrite, is_free)?;
-        if map.prepare(span, self.arena).is_none() {
-            // SAFETY: mapped just now, and not handed on.
-            unsafe { pages::unmap(span) };
-            return None;
-        }
+        let map = |span| pages::map_at(span, Access::ReadWrite).ok();
+        let span = self.find((0, len, align), map)?;
         self.join(span);
         Some(span)
     }

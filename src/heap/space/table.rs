@@ -16,15 +16,17 @@ pub(crate) struct Table<T> {
     owns: PhantomData<T>,
 }
 
-impl<T> Table<T> {
-    pub const fn new() -> Self {
+impl<T> Default for Table<T> {
+    fn default() -> Self {
         Self {
             len: AtomicUsize::new(0),
             chunks: [const { AtomicPtr::new(core::ptr::null_mut()) }; CHUNKS],
             owns: PhantomData,
         }
     }
+}
 
+impl<T> Table<T> {
     pub fn len(&self) -> usize {
         self.len.load(Acquire)
     }

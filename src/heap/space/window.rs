@@ -1,13 +1,11 @@
 //! Random addresses for mappings.
 
 use crate::heap::crypto::Random;
-use crate::sys::pages::{self, Access, Span, round_down};
+use crate::sys::pages::{Span, round_down};
 
 const LEAST_LEN: usize = 2 << 30;
-/// Short mappings can leave no gap for a long one, so guesses move on to the next window's length.
-const TIERS: usize = 3;
-const GUESSES_IN_A_TIER: usize = 12;
-const GUESSES: usize = TIERS * GUESSES_IN_A_TIER;
+/// After this many guesses, the program must have mapped something over the window.
+const GUESSES: usize = 36;
 
 /// Mappings lie at random in a window that itself lies at random. So they share page tables and
 /// leaves of the address map.
@@ -26,21 +24,14 @@ impl Window {
 
     /// Where mappings will lie for as long as they come to a few hundred megabytes.
     pub fn near_part(&self) -> Span {
-        let (start, len) = (self.start, (TIERS + 1) * LEAST_LEN);
+        let (start, len) = (self.start, 4 * LEAST_LEN);
         Span { start, len }
     }
 
     /// Random room for `len` bytes, in a window four times as long as what it has to hold.
     pub fn guess(&mut self, len: usize, align: usize, taken: usize) -> Span {
-        self.guess_in_tier(0, (len, align), taken)
-    }
-
-    fn guess_in_tier(&mut self, tier: usize, (len, align): (usize, usize), taken: usize) -> Span {
-        let window = (taken + len + align)
-            .saturating_mul(4)
-            .clamp(LEAST_LEN, 1 << 46);
-        let offset = (tier * window + self.random.below_wide(window)) % (1 << 46);
-        let start = round_down(self.start + offset, align);
+        let window = (4 * (taken + len + align)).clamp(LEAST_LEN, 1 << 46);
+        let start = round_down(self.start + self.random.below_wide(window), align);
         Span { start, len }
     }
 
@@ -53,27 +44,16 @@ impl Window {
     ) -> Option<Span> {
         for attempt in 0..2 * GUESSES {
             if attempt == GUESSES {
-                // The program has mapped something over the window.
                 self.start = random_start(&mut self.random);
             }
-            let span = self.guess_in_tier(attempt / GUESSES_IN_A_TIER % TIERS, (len, align), taken);
+            // Short mappings can leave no gap for a long one, so the window widens.
+            let widening = attempt % GUESSES / 4 * (taken + len).max(LEAST_LEN / 4);
+            let span = self.guess(len, align, taken + widening);
             if try_at(span)? {
                 return Some(span);
             }
         }
         None
-    }
-
-    /// Maps `len` bytes where `is_free` agrees.
-    pub fn map(
-        &mut self,
-        (len, align): (usize, usize),
-        taken: usize,
-        access: Access,
-        is_free: impl Fn(Span) -> bool,
-    ) -> Option<Span> {
-        let try_at = |span| Some(is_free(span) && pages::map_at(span, access).ok()?);
-        self.search((len, align), taken, try_at)
     }
 }
 

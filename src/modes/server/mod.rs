@@ -88,7 +88,7 @@ fn recall(heap: &Heap) -> Option<[Ledger; LINES]> {
             &mut ledgers[Link::line_of(SizeClass::LARGEST)],
         );
         if phase.is_in_use() || phase == Phase::Busy {
-            ledger.inherit(record.block().start, phase.is_in_use())?;
+            ledger.inherit(core::ptr::from_ref(record).addr(), phase.is_in_use())?;
         }
     }
     for bag in heap.bags() {

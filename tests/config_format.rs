@@ -93,6 +93,7 @@ fn a_mistake_costs_its_whole_line_and_no_other() {
             "bad value \"99\" for entropy (0 to 16)",
         ),
         ("log_path = \"/a", "no closing quote"),
+        ("profile_path = heap", "needs an absolute path"),
         ("log_path = heap.log", "needs an absolute path"),
         ("log_path = /a\u{a0}", "no-break space"),
         ("preset = \u{201c}fast\u{201d}", "curly quote"),

@@ -25,6 +25,10 @@ size_t guarder_object_size(const void *p);
  * returning the length of the whole text. */
 size_t guarder_stats_json(char *buffer, size_t size);
 
+/* Writes the heap profile to an open file, in pprof's format. Returns 0, or an error number: that
+ * of write, or ENODATA if the profile option is off. */
+int guarder_write_profile(int descriptor);
+
 /* Code addresses, innermost first. Each lies within its call instruction, ready for addr2line. */
 struct guarder_trace {
     const uintptr_t *frames;

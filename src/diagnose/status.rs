@@ -1,8 +1,8 @@
 //! The record that `guarder --status` reads from a running process.
 //!
 //! The command finds it by its first bytes, among the data of the process's modules. It holds no
-//! address and no secret, and the allocator acts on nothing in it. Fields may be added at the end;
-//! any other change needs a new version.
+//! secret and no address of the heap's, and the allocator acts on nothing in it. Fields may be added
+//! at the end; any other change needs a new version.
 
 use core::fmt::{self, Write};
 use core::sync::atomic::Ordering::{Relaxed, Release};
@@ -23,7 +23,9 @@ struct Record {
     release: Text<24>,
     faults: [Tally; 16],
     /// Each option that is not the default, as `ORIGIN NAME=VALUE` and a NUL.
-    options: Text<1472>,
+    options: Text<1464>,
+    /// The address of the heap profile, or zero.
+    profile: AtomicU64,
 }
 
 #[repr(C)]
@@ -60,6 +62,7 @@ static RECORD: Record = Record {
         }
     }; _],
     options: Text::new(),
+    profile: AtomicU64::new(0),
 };
 
 static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -93,6 +96,10 @@ pub(crate) fn note_live_bytes(bytes: usize) {
 #[inline]
 pub(crate) fn peak_bytes() -> usize {
     PEAK_BYTES.load(Relaxed)
+}
+
+pub(crate) fn note_profile(address: usize) {
+    RECORD.profile.store(address as u64, Release);
 }
 
 pub(crate) fn note_fault(kind: FaultKind) {

@@ -58,6 +58,11 @@ impl Guarder {
         0
     }
 
+    /// `None` on this target.
+    pub fn profile(&self) -> Option<impl Iterator<Item = u8> + use<>> {
+        None::<core::iter::Empty<u8>>
+    }
+
     /// `None` on this target, where no pointer is guarder's.
     pub fn object_size<T: ?Sized>(&self, _pointer: *const T) -> Option<usize> {
         None

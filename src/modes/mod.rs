@@ -3,6 +3,7 @@
 
 pub(crate) mod leaks; // which blocks has the program lost?
 pub(crate) mod pkey; // what surrounds the allocator's own work?
+pub(crate) mod profile; // is this block recorded?
 pub(crate) mod sample; // does this block get pages of its own?
 pub(crate) mod server; // who keeps the ledger?
 pub(crate) mod sites; // which pool serves this call?

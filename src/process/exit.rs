@@ -1,6 +1,6 @@
 //! What happens as the program exits, or the library is unloaded.
 
-use super::{failure, leaks, raw, start, thread, trap};
+use super::{failure, leaks, profile, raw, start, thread, trap};
 use crate::diagnose::{Entry, log};
 use crate::settings::{Leaks, OnError};
 use crate::sys;
@@ -25,6 +25,9 @@ extern "C" fn on_exit() {
     }
     if runtime.heap.options.on_error == OnError::Log {
         failure::own_up_to_withheld(runtime);
+    }
+    if let Some(prefix) = runtime.heap.options.profile_path.as_file() {
+        profile::write_at_exit(prefix);
     }
     if runtime.heap.options.stats {
         print_stats();

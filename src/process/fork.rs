@@ -164,5 +164,6 @@ fn renew_from_parents_seed(runtime: &Runtime) {
 fn renew_shared(runtime: &Runtime, seed: [u8; 32]) {
     runtime.heap.reseed(seed);
     runtime.sweeper.inspect(|sweeper| sweeper.start_afresh());
+    (runtime.profiler.as_ref()).inspect(|it| it.reseed(runtime.heap.draw_seed()));
     log::start_afresh();
 }

@@ -5,7 +5,7 @@ use core::ptr::{self, NonNull};
 
 use super::partition::Scope;
 use super::raw::{self, Caller, Claim, Request, fast};
-use super::start;
+use super::{profile, start};
 use crate::diagnose::status;
 use crate::diagnose::{Report, Stats};
 use crate::heap::class::ALIGN;
@@ -144,6 +144,22 @@ impl Guarder {
     /// It is as cheap.
     pub fn peak_bytes(&self) -> usize {
         status::peak_bytes().max(self.live_bytes())
+    }
+
+    /// The bytes of the heap profile, which is a pprof file. `None` unless
+    /// [`Options::profile`] or its text is set. Reading it takes no lock.
+    ///
+    /// ```
+    /// use guarder::{Guarder, Options};
+    ///
+    /// #[global_allocator]
+    /// static ALLOCATOR: Guarder = Guarder::with_options(Options::new().profile(512 << 10));
+    ///
+    /// let file: Vec<u8> = ALLOCATOR.profile().unwrap().collect();
+    /// assert!(String::from_utf8_lossy(&file).contains("inuse_space"));
+    /// ```
+    pub fn profile(&self) -> Option<impl Iterator<Item = u8> + use<>> {
+        self.is_active().then(profile::bytes)?
     }
 
     /// The bytes from `pointer` to the end of its block's requested size: zero if it points into

@@ -15,6 +15,7 @@ mod log;
 mod partition;
 #[cfg(feature = "allocator-api2")]
 mod partition_allocator;
+mod profile;
 pub mod raw;
 pub(crate) mod runtime;
 mod settings;

@@ -13,12 +13,13 @@ pub use super::fast;
 pub use super::log::{before_changing_root, before_entering_sandbox};
 use super::runtime::Runtime;
 pub use super::trap::{note_new_handler, without_our_handler};
-use super::{failure, history, partition, start, thread};
+use super::{failure, history, partition, profile, start, thread};
 use crate::diagnose::{Report, Stats, census, pool_census};
 use crate::heap::Cache;
 use crate::heap::fast::Reach;
 pub use crate::heap::slot::Family;
 pub use crate::heap::{Access, Claim, Request, Totals};
+use crate::modes::profile::Sample;
 pub use crate::modes::sites::Caller;
 use crate::settings::Options;
 pub use crate::sys::module::with_constants_writable;
@@ -73,7 +74,22 @@ fn allocate_in(runtime: &'static Runtime, request: Request) -> Option<NonNull<u8
             |cache| runtime.allocate(cache, request),
         )
     };
-    history::after_allocating(runtime, block)
+    match runtime.takes_stacks {
+        true => note_new_block(runtime, block?, request.size),
+        false => block,
+    }
+}
+
+#[inline(never)]
+fn note_new_block(runtime: &Runtime, block: NonNull<u8>, size: usize) -> Option<NonNull<u8>> {
+    profile::after_allocating(runtime, block, size);
+    history::after_allocating(runtime, Some(block))
+}
+
+#[inline(never)]
+fn note_old_block(runtime: &Runtime, block: *mut u8) -> Option<Sample> {
+    history::before_freeing(runtime, block);
+    profile::before_freeing(runtime, block)
 }
 
 /// Frees `block`, or reports why it cannot be freed.
@@ -91,7 +107,9 @@ pub unsafe fn free(block: *mut u8, claim: Claim) {
 #[inline(never)]
 unsafe fn free_any(block: *mut u8, claim: Claim) {
     if let Some(runtime) = start::runtime(&BASE) {
-        history::before_freeing(runtime, block);
+        if runtime.takes_stacks {
+            note_old_block(runtime, block);
+        }
         // SAFETY: as in `allocate_in`, and the caller's promise.
         unsafe {
             thread::with_cache(
@@ -110,14 +128,21 @@ unsafe fn free_any(block: *mut u8, claim: Claim) {
 #[inline(never)]
 pub unsafe fn resize(block: *mut u8, claim: Claim, request: Request) -> Option<NonNull<u8>> {
     let runtime = start::runtime(&BASE)?;
-    history::before_freeing(runtime, block);
     // SAFETY: as in `allocate_in`, and the caller's promise.
-    let resized = unsafe {
+    let resize = || unsafe {
         thread::with_cache(runtime, |cache| {
             runtime.resize(cache, block as usize, claim, request)
         })
     };
-    history::after_allocating(runtime, resized)
+    if !runtime.takes_stacks {
+        return resize();
+    }
+    let sample = note_old_block(runtime, block);
+    let Some(resized) = resize() else {
+        profile::after_failing_to_resize(runtime, block, sample);
+        return None;
+    };
+    note_new_block(runtime, resized, request.size)
 }
 
 /// Calls `hook` after each fault. `data` is kept for it among the metadata.
@@ -187,6 +212,12 @@ pub fn check_heap() -> usize {
     core::iter::from_fn(next)
         .inspect(|fault| failure::handle(runtime, fault))
         .count()
+}
+
+/// Writes the heap profile to an open file. The error is a number as in `errno`.
+pub fn write_profile(descriptor: i32) -> Result<(), i32> {
+    start::runtime(&BASE);
+    profile::write(descriptor)
 }
 
 /// Counts the heap, but not its pages: that takes system calls which a sandbox may forbid.

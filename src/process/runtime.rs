@@ -9,6 +9,7 @@ use crate::heap::slot::Witness;
 use crate::heap::space::{Arena, Shield};
 use crate::heap::{Cache, Claim, Heap, Request, Seams};
 use crate::modes::leaks::{self, Suppressions};
+use crate::modes::profile::Profiler;
 use crate::modes::server::Server;
 use crate::modes::sites::{self, Classifier};
 use crate::modes::sweep::Sweeper;
@@ -28,6 +29,9 @@ pub(crate) struct Runtime {
     pub server: Option<&'static Server>,
     pub sweeper: Option<&'static Sweeper>,
     pub suppressions: Option<Suppressions>,
+    pub profiler: Option<Profiler>,
+    /// Whether a mode records the stacks of some calls.
+    pub takes_stacks: bool,
 }
 
 impl Runtime {
@@ -78,10 +82,20 @@ impl Runtime {
         if options.sample != 0 {
             sample::adjust(&mut seams.rules, options.sample);
         }
+        let profile = (options.profile_interval()).map(|interval| (interval, random.split()));
+        let heap = Heap::new(&options, arena, seams, random)?;
+        let journal = arena.keep(Journal::default())?;
+        // Last, since nothing would unmap its tables if a later step failed.
+        let profiler = match profile {
+            Some((interval, random)) => Some(Profiler::new(interval, arena, random)?),
+            None => None,
+        };
         Some(Self {
-            heap: Heap::new(&options, arena, seams, random)?,
+            heap,
             pkey,
-            journal: arena.keep(Journal::default())?,
+            journal,
+            takes_stacks: options.sample != 0 || profiler.is_some(),
+            profiler,
             sites: classifier,
             server,
             sweeper,
@@ -110,6 +124,7 @@ impl Runtime {
         unsafe {
             self.server.inspect(|server| server.stop());
             self.sweeper.inspect(|sweeper| sweeper.stop());
+            self.profiler.as_ref().inspect(|it| it.destroy());
             self.heap.unmap_bags();
             Arena::destroy(self.heap.arena);
             drop(unlocked);
@@ -132,6 +147,7 @@ impl Runtime {
             .chain(sweepers)
             .chain(self.heap.locks())
             .chain(self.server.into_iter().flat_map(Server::locks))
+            .chain(self.profiler.as_ref().map(Profiler::raw_lock))
     }
 
     /// `None` when memory is exhausted.

@@ -4,7 +4,7 @@ use core::fmt::{self, Write};
 
 use crate::diagnose::status;
 use crate::settings::{
-    Abilities, Allocator, FILE, Help, LAUNCHED, LONGEST_FILE, Metadata, Options, Settings,
+    Abilities, Allocator, FILE, Help, LAUNCHED, LONGEST_FILE, LogPath, Metadata, Options, Settings,
 };
 use crate::sys::file::{self, File};
 use crate::sys::pkey::Key;
@@ -31,9 +31,9 @@ pub(super) fn get(base: &Options) -> Options {
             && !environment::is_privileged();
         let is_permanent = cfg!(feature = "serves-libc") || module::is_in_program();
         settings.settle_handler(is_launched, is_permanent);
-        if settings.options.log_path.is_relative() {
-            anchor_log(&mut settings.options);
-        }
+        let options = &mut settings.options;
+        let paths = [&mut options.log_path, &mut options.profile_path];
+        (paths.into_iter().filter(|path| path.is_relative())).for_each(anchor);
         let is_malloc = is_malloc();
         settings.keep_to(&Abilities {
             check_copies: cfg!(feature = "serves-libc") && replaces_copies(),
@@ -58,12 +58,12 @@ fn apply_surroundings(settings: &mut Settings) {
     }
 }
 
-/// Makes the log's path absolute, since a daemon changes its working directory.
+/// Makes a path absolute, since a daemon changes its working directory.
 #[cold]
-fn anchor_log(options: &mut Options) {
+fn anchor(path: &mut LogPath) {
     let mut buffer = [0; 256];
-    let whole = logging::working_folder(&mut buffer).and_then(|it| options.log_path.within(it));
-    options.log_path = whole.unwrap_or(options.log_path);
+    let whole = logging::working_folder(&mut buffer).and_then(|it| path.within(it));
+    *path = whole.unwrap_or(*path);
 }
 
 /// Whether the program's calls of `malloc` come to this copy of guarder.

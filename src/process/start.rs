@@ -8,6 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8};
 use super::access::Checks;
 use super::runtime::Runtime;
 use super::{fork, libc_names, log, settings, thread, trap};
+use crate::diagnose::status;
 use crate::settings::{Allocator, Options};
 use crate::sys::pages::{self, Access, Span};
 use crate::sys::{Lock, entropy, is_locking, signal};
@@ -158,6 +159,7 @@ fn make(base: &Options) -> Option<()> {
         };
         log::prepare(&runtime.heap.options);
         trap::arm(&runtime.heap.options);
+        (runtime.profiler.as_ref()).inspect(|it| status::note_profile(it.address()));
         if fork::is_forking() {
             fork::freeze(runtime);
         }

@@ -51,10 +51,14 @@ pub(super) fn enable_fast_path(runtime: &Runtime) {
     );
     if is_plain && heap.has_usual_checks && !heap.options.check_at_free && !fork::is_forking() {
         let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();
-        tls::FREEING_CACHE.set(own() as usize);
+        let word = match runtime.profiler {
+            None => own() as usize,
+            Some(_) => (own() as usize).wrapping_neg(),
+        };
+        tls::FREEING_CACHE.set(word);
         // A sweep must see each block that moves.
-        tls::RESIZING_CACHE.set(runtime.sweeper.map_or(own() as usize, |_| 0));
-        tls::ALLOCATING_CACHE.set(if has_no_partition { own() as usize } else { 0 });
+        tls::RESIZING_CACHE.set(runtime.sweeper.map_or(word, |_| 0));
+        tls::ALLOCATING_CACHE.set(if has_no_partition { word } else { 0 });
     }
 }
 

@@ -204,6 +204,21 @@ impl Options {
         self
     }
 
+    /// Keeps a [heap profile](crate::Guarder::profile), with a sample every so many `bytes` on
+    /// average. `512 << 10` suits a service, and 0 is off.
+    pub const fn profile(mut self, bytes: u32) -> Self {
+        assert!(bytes != 1, "profile must be 0, or at least 2 bytes");
+        self.profile = bytes;
+        self
+    }
+
+    /// Sets `profile_path`: keeps a heap profile, and writes it to `PATH.PID.N.pb` at exit.
+    pub const fn profile_to(mut self, path: &str) -> Self {
+        self.profile_path =
+            LogPath::new(path.as_bytes()).expect("profile_path is too long or holds a NUL");
+        self
+    }
+
     /// Whether guards use the kernel's markers where it has them, rather than `mprotect`. By default
     /// they do once mappings run short.
     pub const fn guard_markers(mut self, on: bool) -> Self {

@@ -165,7 +165,7 @@ fn check_settings(text: &[u8]) -> Result<(), Skipped<'_>> {
     if alone.help {
         return Err(Skipped::Help);
     }
-    if alone.log_path.is_relative() {
+    if alone.log_path.is_relative() || alone.profile_path.is_relative() {
         return Err(Skipped::RelativeLog(text));
     }
     Ok(())

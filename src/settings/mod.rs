@@ -21,6 +21,8 @@ pub use types::{GuardSide, Leaks, LogFormat, Metadata, OnError, Quarantine, Site
 
 /// The variable by which the launcher makes itself known.
 pub(crate) const LAUNCHED: &str = "GUARDER_LAUNCHED=";
+/// What `profile=on` means.
+const USUAL_PROFILE: u32 = 512 << 10;
 
 /// The allocator's settings, fixed at start-up.
 ///
@@ -76,6 +78,9 @@ pub struct Options {
     /// `None` is `auto`.
     pub(crate) report_segv: Option<bool>,
     pub(crate) stats: bool,
+    /// Bytes between samples.
+    pub(crate) profile: u32,
+    pub(crate) profile_path: LogPath,
     pub(crate) guard_markers: Option<bool>,
     pub(crate) huge_pages: bool,
     pub(crate) redirect_libc: bool,
@@ -123,6 +128,8 @@ impl Options {
             log_format: LogFormat::Text,
             report_segv: None,
             stats: false,
+            profile: 0,
+            profile_path: LogPath::NONE,
             guard_markers: None,
             huge_pages: true,
             redirect_libc: true,
@@ -189,6 +196,14 @@ impl Options {
         }
     }
 
+    /// The mean bytes between the heap profile's samples, if there is to be a profile.
+    pub(crate) fn profile_interval(&self) -> Option<u32> {
+        match self.profile {
+            0 => self.profile_path.as_file().map(|_| USUAL_PROFILE),
+            bytes => Some(bytes),
+        }
+    }
+
     /// Takes from `preset` the settings in which presets differ, or may come to, and keeps the rest.
     fn adopt(&mut self, preset: Self) {
         *self = Self {
@@ -207,6 +222,8 @@ impl Options {
             log_format: self.log_format,
             report_segv: self.report_segv,
             stats: self.stats,
+            profile: self.profile,
+            profile_path: self.profile_path,
             guard_markers: self.guard_markers,
             huge_pages: self.huge_pages,
             redirect_libc: self.redirect_libc,

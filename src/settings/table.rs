@@ -346,6 +346,22 @@ pub(super) static TABLE: &[Entry] = &[
         get: |options| shown::switch(options.stats),
     },
     Entry {
+        name: "profile",
+        range: "off, on, or a size such as 64K",
+        default: "off",
+        help: "Keep a heap profile, with a sample every so many bytes; on is 512K",
+        set: |options, text| value::profile(text).map(|new| options.profile = new),
+        get: |options| shown::interval(options.profile),
+    },
+    Entry {
+        name: "profile_path",
+        range: "none, or a path of up to 255 bytes",
+        default: "none",
+        help: "Keep a heap profile, and write it to PATH.PID.N.pb at exit",
+        set: |options, text| value::file(text).map(|new| options.profile_path = new),
+        get: |options| shown::file(&options.profile_path),
+    },
+    Entry {
         name: "guard_markers",
         range: "auto, on or off",
         default: "auto",

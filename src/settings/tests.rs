@@ -58,6 +58,8 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("log_format=json", base.log_format(LogFormat::Json)),
         ("report_segv=off", base.report_segv(false)),
         ("stats=on", base.stats(true)),
+        ("profile=on", base.profile(512 << 10)),
+        ("profile_path=/tmp/heap", base.profile_to("/tmp/heap")),
         ("guard_markers=off", base.guard_markers(false)),
         ("huge_pages=off", base.huge_pages(false)),
         ("redirect_libc=off", base.redirect_libc(false)),

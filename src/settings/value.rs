@@ -1,7 +1,7 @@
 //! Reads one value, however it is spelled. `None` always means "not a valid value".
 
 use super::types::MAX_ENTROPY;
-use super::{LogPath, Quarantine, Ratio, Sites};
+use super::{LogPath, Quarantine, Ratio, Sites, USUAL_PROFILE};
 
 /// The letters that tell words apart: case, `-` and `_` do not.
 pub(super) fn letters(word: &[u8]) -> impl Iterator<Item = u8> {
@@ -144,4 +144,8 @@ pub(super) fn log_path(text: &[u8]) -> Option<LogPath> {
 
 pub(super) fn file(text: &[u8]) -> Option<LogPath> {
     choice(text, &[("none", LogPath::NONE)]).or_else(|| LogPath::new(text))
+}
+
+pub(super) fn profile(text: &[u8]) -> Option<u32> {
+    interval(text).map(|bytes| if bytes == 1 { USUAL_PROFILE } else { bytes })
 }

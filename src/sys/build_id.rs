@@ -3,7 +3,8 @@
 use core::slice;
 
 use super::module::{Module, segments_after_header};
-use super::unwind::{is_readable, memory_equals};
+use super::pages::Span;
+use super::unwind::{GRANULE, is_readable, memory_equals};
 
 const NT_GNU_BUILD_ID: usize = 3;
 
@@ -28,6 +29,19 @@ impl Module {
                 // SAFETY: the segment is mapped, and stays so while the module is loaded.
                 let bytes = unsafe { slice::from_raw_parts(start as *const u8, length) };
                 find_build_id(bytes, (it.p_align as usize).max(4))
+            })
+    }
+
+    /// The pages of the segment that holds `address`, and where in the file they begin.
+    pub fn segment_containing(&self, address: usize) -> Option<(Span, usize)> {
+        let loaded = self.segments()?.iter();
+        loaded
+            .filter(|it| it.p_type == libc::PT_LOAD)
+            .find_map(|it| {
+                let start = self.bias.wrapping_add(it.p_vaddr as usize);
+                let pages = Span::between(start, start + it.p_memsz as usize).outer_pages(GRANULE);
+                let offset = (it.p_offset as usize).wrapping_sub(start - pages.start);
+                pages.contains(address).then_some((pages, offset))
             })
     }
 

@@ -22,6 +22,11 @@ impl File {
         Self::open(path, creating | libc::O_NOFOLLOW)
     }
 
+    /// Fails if anything has that name. Only its owner can read the file.
+    pub fn create_new(path: &CStr) -> Result<Self, Errno> {
+        Self::open(path, libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL)
+    }
+
     pub fn descriptor(&self) -> Descriptor {
         Descriptor(self.0)
     }

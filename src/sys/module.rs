@@ -70,6 +70,11 @@ impl Module {
         Self::loaded_at_start(address).or_else(|| Self::own_containing(address))
     }
 
+    /// Whether it is the program, or a library that came with it. False is no verdict.
+    pub fn is_permanent(&self) -> bool {
+        self.path().is_none() || maps_at_start().any(|map| map.name == self.name)
+    }
+
     /// The module of this code, without its name. Needs no loader.
     fn own_containing(address: usize) -> Option<Self> {
         let start = weak!("__ehdr_start");
@@ -86,13 +91,7 @@ impl Module {
 
     fn loaded_at_start(address: usize) -> Option<Self> {
         let program = LinkMap::program()?;
-        // SAFETY: the kernel passes this entry. `dlopen` only appends to the loader's list, so
-        // the part up to the loader itself never changes.
-        let libraries = unsafe {
-            let loader = libc::getauxval(libc::AT_BASE) as usize;
-            program.onwards(move |map| loader == 0 || map.bias == loader)
-        };
-        let nearest = libraries
+        let nearest = maps_at_start()
             .filter(|map| map.bias <= address)
             .max_by_key(|map| map.bias)?;
         // SAFETY: a loaded module's program headers are mapped. A library's follow its ELF header.
@@ -163,6 +162,16 @@ impl Module {
         unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut search).cast()) };
         search.1
     }
+}
+
+/// The loader's list, up to the loader itself.
+fn maps_at_start() -> impl Iterator<Item = &'static LinkMap> {
+    // SAFETY: the kernel passes this entry. `dlopen` only appends to the loader's list, so
+    // that part of it never changes.
+    LinkMap::program().into_iter().flat_map(|program| unsafe {
+        let loader = libc::getauxval(libc::AT_BASE) as usize;
+        program.onwards(move |map| loader == 0 || map.bias == loader)
+    })
 }
 
 /// # Safety

@@ -2,7 +2,7 @@
 
 use core::arch::{asm, global_asm};
 
-/// The thread's cache while the fast path may allocate from it, else zero.
+/// The thread's cache while the fast path may allocate from it, else zero. Negated under `profile`.
 pub(crate) const ALLOCATING_CACHE: Word<0> = Word;
 /// The same, for freeing, and for resizing.
 pub(crate) const FREEING_CACHE: Word<24> = Word;
@@ -23,7 +23,9 @@ pub(crate) const UNLOCKED_FORKS: Word<64> = Word;
 pub(crate) const RENEWAL: Word<72> = Word;
 /// Non-zero if the thread's `fork` has locked libc's list of streams.
 pub(crate) const HOLDS_STREAMS: Word<40> = Word;
-const BYTES: usize = 88;
+/// The bytes that the thread allocates up to its next sample for the heap profile, or zero at first.
+pub(crate) const UNTIL_SAMPLE: Word<88> = Word;
+const BYTES: usize = 96;
 
 /// Lends its mangled name to the words, so that two versions of this crate do not share them.
 static ANCHOR: u8 = 0;
@@ -42,9 +44,15 @@ global_asm!(
 );
 
 /// The word `OFFSET` bytes into this thread's block.
-pub(crate) struct Word<const OFFSET: usize>;
+pub(crate) struct Word<const OFFSET: usize, const AFRESH: u8 = 0>;
 
-impl<const OFFSET: usize> Word<OFFSET> {
+impl<const OFFSET: usize, const AFRESH: u8> Word<OFFSET, AFRESH> {
+    /// The same word, found anew, so that no register holds the block's place from an earlier use.
+    #[inline(always)]
+    pub fn afresh(self) -> Word<OFFSET, 1> {
+        Word
+    }
+
     #[inline(always)]
     pub fn get(self) -> usize {
         const { assert!(OFFSET < BYTES) };
@@ -52,10 +60,10 @@ impl<const OFFSET: usize> Word<OFFSET> {
         // SAFETY: the word lies inside this thread's block.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            asm!("mov {}, fs:[{} + {}]", lateout(reg) value, in(reg) block(), const OFFSET,
+            asm!("mov {}, fs:[{} + {}]", lateout(reg) value, in(reg) block::<AFRESH>(), const OFFSET,
                 options(nostack, readonly, preserves_flags));
             #[cfg(target_arch = "aarch64")]
-            asm!("mrs {0}, tpidr_el0", "ldr {0}, [{0}, {1}]", out(reg) value, in(reg) block() + OFFSET,
+            asm!("mrs {0}, tpidr_el0", "ldr {0}, [{0}, {1}]", out(reg) value, in(reg) block::<AFRESH>() + OFFSET,
                 options(nostack, readonly, preserves_flags));
         }
         value
@@ -67,10 +75,10 @@ impl<const OFFSET: usize> Word<OFFSET> {
         // SAFETY: the word lies inside this thread's block.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            asm!("mov fs:[{} + {}], {}", in(reg) block(), const OFFSET, in(reg) value,
+            asm!("mov fs:[{} + {}], {}", in(reg) block::<AFRESH>(), const OFFSET, in(reg) value,
                 options(nostack, preserves_flags));
             #[cfg(target_arch = "aarch64")]
-            asm!("mrs {0}, tpidr_el0", "str {2}, [{0}, {1}]", out(reg) _, in(reg) block() + OFFSET,
+            asm!("mrs {0}, tpidr_el0", "str {2}, [{0}, {1}]", out(reg) _, in(reg) block::<AFRESH>() + OFFSET,
                 in(reg) value, options(nostack, preserves_flags));
         }
     }
@@ -80,13 +88,13 @@ impl<const OFFSET: usize> Word<OFFSET> {
 /// call `malloc` on first use.
 #[cfg(feature = "serves-libc")]
 #[inline(always)]
-fn block() -> usize {
+fn block<const AFRESH: u8>() -> usize {
     let distance;
     // SAFETY: this reads an entry of the global offset table, which the loader fixed.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        asm!("mov {}, [rip + {}_tls@GOTTPOFF]", out(reg) distance, sym ANCHOR,
-            options(nostack, pure, nomem, preserves_flags));
+        asm!("mov {}, [rip + {}_tls@GOTTPOFF] /* {} */", out(reg) distance, sym ANCHOR,
+            const AFRESH, options(nostack, pure, nomem, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         asm!("adrp {0}, :gottprel:{1}_tls", "ldr {0}, [{0}, #:gottprel_lo12:{1}_tls]",
             out(reg) distance, sym ANCHOR, options(nostack, pure, nomem, preserves_flags));
@@ -98,7 +106,7 @@ fn block() -> usize {
 /// initial-exec libraries under `dlopen`. In an executable the linker makes this a constant.
 #[cfg(not(feature = "serves-libc"))]
 #[inline(always)]
-fn block() -> usize {
+fn block<const AFRESH: u8>() -> usize {
     let distance;
     // SAFETY: these are the sequences that the ABI lays down. The call keeps every other register,
     // except that glibc before 2.40 loses x86's vector registers when it allocates the block.

@@ -40,6 +40,11 @@ const NEEDS: &[(&str, &str, &str)] = &[
         "grep -qv 2 /proc/sys/vm/overcommit_memory",
     ),
     (
+        "pprof",
+        "protoc and pprof's profile.proto",
+        "protoc -o/dev/null -I/usr/share/gocode/src/github.com/google/pprof/proto profile.proto",
+    ),
+    (
         "i386",
         "a kernel that runs 32-bit programs",
         "f=$(mktemp) && echo 'void _start() { asm(\"int $0x80\" :: \"a\"(1), \"b\"(0)); }' |

@@ -52,7 +52,7 @@ static void *measure_the_stack(void *unused) {
     swapcontext(&outer, &inner);
     size_t untouched = 0;
     while (stack[untouched] == 0x5A) untouched++;
-    AT_MOST(sizeof stack - untouched, 2 * KIB);
+    AT_MOST(sizeof stack - untouched, (arguments[2] ? number_argument(0) : 2) * KIB);
     return unused;
 }
 

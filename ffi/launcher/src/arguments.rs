@@ -1,6 +1,7 @@
 //! The command line. `guarder PROGRAM` takes any word for a program, so other commands are flags.
 
 use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 pub const USAGE: &str = "\
@@ -17,6 +18,8 @@ Runs PROGRAM, and the programs it starts, on the guarder hardened allocator.
 Other commands:
   guarder --status [--format text|json|prometheus] PID... | --all
       say whether processes are protected, with their options and faults
+  guarder --profile [--format pprof|text|svg] [--allocated] PID|FILE...
+      write a heap profile; on a terminal, show the stacks that hold the most
   guarder --summarize [--format text|json] FILE...
       group JSON reports by bug; a FILE of - is standard input
   guarder --symbolize [FILE]
@@ -33,6 +36,7 @@ pub enum Command {
     Help,
     Version,
     Status,
+    Profile,
     Summarize,
     Symbolize,
     CheckConfig,
@@ -41,6 +45,7 @@ pub enum Command {
 
 const COMMANDS: &[(&str, Command)] = &[
     ("--status", Command::Status),
+    ("--profile", Command::Profile),
     ("--summarize", Command::Summarize),
     ("--symbolize", Command::Symbolize),
     ("--check-config", Command::CheckConfig),
@@ -53,6 +58,8 @@ pub enum Format {
     Text,
     Json,
     Prometheus,
+    Pprof,
+    Svg,
 }
 
 #[derive(Default)]
@@ -64,6 +71,8 @@ pub struct Request {
     pub settings: Vec<OsString>,
     pub all: bool,
     pub format: Format,
+    /// Whether a profile shows all that was ever allocated, rather than what is live.
+    pub allocated: bool,
     pub for_program: Option<OsString>,
     pub runs: Option<usize>,
 }
@@ -76,7 +85,8 @@ impl Command {
 
     fn takes(self, flag: &str) -> bool {
         match flag {
-            "--format" => matches!(self, Self::Status | Self::Summarize),
+            "--format" => matches!(self, Self::Status | Self::Summarize | Self::Profile),
+            "--allocated" => self == Self::Profile,
             "--all" => self == Self::Status,
             "--for" => self == Self::CheckConfig,
             "--runs" => self == Self::Compare,
@@ -115,6 +125,18 @@ pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request, Strin
     if let Some(flag) = flags.iter().find(|flag| !request.command.takes(flag)) {
         return Err(misuse(flag, "does not go with this command"));
     }
+    match (request.command == Command::Profile, request.format) {
+        (true, Format::Json | Format::Prometheus) | (false, Format::Pprof | Format::Svg) => {
+            return Err(misuse(
+                "--format",
+                "names one that this command does not write",
+            ));
+        }
+        (true, _) if !flags.contains(&"--format".into()) && !io::stdout().is_terminal() => {
+            request.format = Format::Pprof;
+        }
+        _ => {}
+    }
     if request.command.runs_a_program() && request.operands.is_empty() {
         return Err(format!("no program to run\n{USAGE}"));
     }
@@ -144,13 +166,16 @@ impl Request {
                     b"text" => Format::Text,
                     b"json" => Format::Json,
                     b"prometheus" => Format::Prometheus,
-                    _ => return Err(misuse(flag, "needs text, json or prometheus")),
+                    b"pprof" => Format::Pprof,
+                    b"svg" => Format::Svg,
+                    _ => return Err(misuse(flag, "needs text, json, prometheus, pprof or svg")),
                 }
             }
             _ if has_attached_value => return Err(misuse(flag, "is not a flag with a value")),
             "-h" | "--help" => self.command = Command::Help,
             "-V" | "--version" => self.command = Command::Version,
             "--all" => self.all = true,
+            "--allocated" => self.allocated = true,
             "--stats" => self.settings.push("stats=on".into()),
             "--checked-copies" => self.settings.push("check_copies=exact".into()),
             _ => match COMMANDS.iter().find(|(name, _)| *name == flag) {

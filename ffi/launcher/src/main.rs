@@ -10,6 +10,7 @@ mod compare;
 mod launch;
 mod output;
 mod preload;
+mod profile;
 mod program;
 // The library's own parser, so that the two cannot disagree.
 #[allow(dead_code, unused_imports)]
@@ -55,6 +56,7 @@ fn run(words: impl Iterator<Item = OsString>) -> Outcome {
         Command::Help => print(USAGE).map(|()| 0),
         Command::Version => print(concat!("guarder ", env!("CARGO_PKG_VERSION"))).map(|()| 0),
         Command::Status => status::run(&request),
+        Command::Profile => profile::run(&request),
         Command::Summarize => summarize::run(&request),
         Command::Symbolize => symbolize::run(&request),
         Command::CheckConfig => check_config::run(&request),

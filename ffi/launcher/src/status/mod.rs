@@ -1,6 +1,6 @@
 //! `guarder --status`: whether guarder serves a process, with which options, and what it has found.
 
-mod process;
+pub mod process;
 mod prometheus;
 mod record;
 
@@ -90,7 +90,7 @@ pub fn run(request: &Request) -> Outcome {
     }
     match request.format {
         Format::Text if is_named => survey.processes.iter().try_for_each(print)?,
-        Format::Text => print(&survey)?,
+        Format::Text | Format::Pprof | Format::Svg => print(&survey)?,
         Format::Json => print_json(&survey)?,
         Format::Prometheus => print(prometheus::metrics(&survey))?,
     }

@@ -19,6 +19,7 @@ pub struct Process {
     pub resident_bytes: u64,
     /// One for each copy of guarder.
     pub records: Vec<Record>,
+    pub memory: File,
 }
 
 pub enum Unreadable {
@@ -97,6 +98,7 @@ impl Process {
             program: program.to_string_lossy().into(),
             resident_bytes: resident_pages.unwrap_or(0) * crate::sys::page_size(),
             records,
+            memory,
         })
     }
 }

@@ -24,6 +24,8 @@ pub struct Record {
     pub lost_reports: u64,
     pub release: String,
     pub faults: Vec<(String, u64)>,
+    /// The address of the heap profile.
+    pub profile: Option<u64>,
     /// Those that are not the default.
     settings: Vec<Setting>,
 }
@@ -44,7 +46,7 @@ impl Record {
         let tallies = bytes[64..576].chunks(32);
         let faults = tallies.map(|tally| (text(&tally[8..]), number(&tally[..8])));
         // Until the library has started, it may be half way through writing them.
-        let settings = bytes[576..].split(|&byte| byte == 0);
+        let settings = bytes[576..2040].split(|&byte| byte == 0);
         let settings = settings.take_while(|it| !it.is_empty() && service != Service::NotStarted);
         Ok(Self {
             is_in_executable,
@@ -53,6 +55,7 @@ impl Record {
             lost_reports: number(&bytes[32..40]),
             release: text(&bytes[40..64]),
             faults: faults.filter(|&(_, count)| count > 0).collect(),
+            profile: Some(number(&bytes[2040..])).filter(|&address| address != 0),
             settings: settings
                 .map(setting)
                 .collect::<Option<_>>()

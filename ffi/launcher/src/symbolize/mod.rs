@@ -12,7 +12,8 @@ use std::path::Path;
 use crate::Outcome;
 use crate::arguments::Request;
 use crate::output::{complain, printable};
-use sources::Sources;
+pub use debug_file::hex;
+pub use sources::{Call, Frame, Sources, demangle};
 
 /// Far more than any report takes. A longer line is copied in pieces.
 const LONGEST_ENTRY: u64 = 1 << 20;

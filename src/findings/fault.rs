@@ -41,12 +41,6 @@ pub enum Access {
 }
 
 /// The bytes that a program asked for.
-///
-/// ```
-/// fn offset(fault: &guarder::Fault) -> Option<usize> {
-///     fault.address.checked_sub(fault.block?.start)
-/// }
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Block {
@@ -57,12 +51,6 @@ pub struct Block {
 }
 
 /// One detected misuse of the heap. Displays as the first line of a [`Report`](crate::Report).
-///
-/// ```
-/// fn title(report: &guarder::Report) -> String {
-///     format!("heap bug: {}", report.fault)
-/// }
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Fault {

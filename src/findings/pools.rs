@@ -3,12 +3,6 @@
 use core::fmt;
 
 /// Whose addresses a pool has.
-///
-/// ```
-/// fn is_secret(pool: &guarder::PoolStats) -> bool {
-///     pool.partition == guarder::Partition::Named(1)
-/// }
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Partition {

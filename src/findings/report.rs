@@ -37,12 +37,6 @@ pub struct Report {
 }
 
 /// Where a thread was. Displays as one line for each frame, and allocates nothing to do so.
-///
-/// ```
-/// fn describe(trace: &guarder::Trace) -> String {
-///     format!("thread {}, {} frames:\n{trace}", trace.thread(), trace.frames().len())
-/// }
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trace {
     frames: [usize; Self::DEPTH],
@@ -66,23 +60,11 @@ impl Trace {
     }
 
     /// Up to 32 code addresses, innermost first. Each lies within its call, ready for `addr2line`.
-    ///
-    /// ```
-    /// fn outermost(trace: &guarder::Trace) -> Option<usize> {
-    ///     trace.frames().last().copied()
-    /// }
-    /// ```
     pub fn frames(&self) -> &[usize] {
         self.frames.get(..self.count as usize).unwrap_or_default()
     }
 
     /// The kernel's number for the thread.
-    ///
-    /// ```
-    /// fn is_main(trace: &guarder::Trace) -> bool {
-    ///     trace.thread() == std::process::id()
-    /// }
-    /// ```
     pub fn thread(&self) -> u32 {
         self.thread
     }

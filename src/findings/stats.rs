@@ -56,16 +56,6 @@ pub struct Stats {
 }
 
 /// The part of [`Stats`] that one size class accounts for.
-///
-/// ```
-/// #[global_allocator]
-/// static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
-///
-/// let stats = ALLOCATOR.stats();
-/// if let Some(class) = stats.classes().max_by_key(|class| class.resident_bytes) {
-///     println!("slots of {} bytes take the most memory", class.slot_size);
-/// }
-/// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct ClassStats {
@@ -124,15 +114,6 @@ impl Stats {
     }
 
     /// The sixteen of the `pools` that have the most resident memory, largest first.
-    ///
-    /// ```
-    /// #[global_allocator]
-    /// static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
-    ///
-    /// for pool in ALLOCATOR.stats().largest_pools() {
-    ///     println!("{:x?} has {} bytes", pool.partition, pool.resident_bytes);
-    /// }
-    /// ```
     pub fn largest_pools(&self) -> impl Iterator<Item = &PoolStats> {
         self.largest_pools.iter().flatten()
     }

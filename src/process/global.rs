@@ -28,10 +28,6 @@ pub struct Guarder {
 
 impl Guarder {
     /// With the `default` preset.
-    ///
-    /// ```
-    /// static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
-    /// ```
     pub const fn new() -> Self {
         Self::with_options(Options::new())
     }
@@ -43,6 +39,8 @@ impl Guarder {
     ///
     /// #[global_allocator]
     /// static ALLOCATOR: Guarder = Guarder::with_options(Options::strict().ignore_environment());
+    ///
+    /// assert!(ALLOCATOR.is_active()); // No setting can now turn it off.
     /// ```
     pub const fn with_options(options: Options) -> Self {
         Self { options }
@@ -73,6 +71,8 @@ impl Guarder {
     ///
     /// let mut password = ALLOCATOR.in_partition(SECRETS, || String::from("correct horse"));
     /// password.push_str(" battery staple");
+    /// let secrets = guarder::Partition::Named(SECRETS);
+    /// assert!(ALLOCATOR.stats().largest_pools().any(|pool| pool.partition == secrets));
     /// ```
     pub fn in_partition<T>(&self, name: u16, work: impl FnOnce() -> T) -> T {
         let _scope = Scope::enter(name);
@@ -99,7 +99,9 @@ impl Guarder {
     /// static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
     ///
     /// drop(vec![Box::new(0); 100_000]);
+    /// let before = ALLOCATOR.stats().resident_bytes;
     /// ALLOCATOR.trim();
+    /// assert!(ALLOCATOR.stats().resident_bytes < before);
     /// ```
     pub fn trim(&self) {
         raw::trim();

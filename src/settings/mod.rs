@@ -32,7 +32,8 @@ const USUAL_PROFILE: u32 = 512 << 10;
 /// ```
 /// use guarder::Options;
 ///
-/// const OPTIONS: Options = Options::strict().entropy(12).ignore_environment();
+/// const OPTIONS: Options = Options::strict().entropy(12);
+/// assert_eq!(OPTIONS.entropy(10), Options::strict());
 /// ```
 ///
 /// A value out of range panics, which in a `const` or a `static` is a compile error:
@@ -141,10 +142,6 @@ impl Options {
 
     /// The `fast` preset: canaries, guard pages and checked frees, but little entropy, and it wipes
     /// only small blocks.
-    ///
-    /// ```
-    /// const OPTIONS: guarder::Options = guarder::Options::fast();
-    /// ```
     pub const fn fast() -> Self {
         Self {
             entropy: 2,
@@ -160,10 +157,6 @@ impl Options {
     }
 
     /// The `strict` preset: more protection for more time and memory.
-    ///
-    /// ```
-    /// const OPTIONS: guarder::Options = guarder::Options::strict();
-    /// ```
     pub const fn strict() -> Self {
         Self {
             entropy: 10,

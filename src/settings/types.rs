@@ -6,12 +6,6 @@ use core::fmt;
 pub(super) const MAX_ENTROPY: u8 = 16;
 
 /// How long a freed slot waits before it can be drawn again.
-///
-/// ```
-/// use guarder::{Options, Quarantine};
-///
-/// const OPTIONS: Options = Options::new().quarantine(Quarantine::Frees(4096));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quarantine {
@@ -30,12 +24,6 @@ impl Quarantine {
 }
 
 /// Which call sites may reuse each other's addresses.
-///
-/// ```
-/// use guarder::{Options, Sites};
-///
-/// const OPTIONS: Options = Options::new().sites(Sites::Buckets(8));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sites {
@@ -57,12 +45,6 @@ impl Sites {
 }
 
 /// What keeps a stray write away from the allocator's records.
-///
-/// ```
-/// use guarder::{Metadata, Options};
-///
-/// const OPTIONS: Options = Options::new().metadata(Metadata::Server);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Metadata {
@@ -93,12 +75,6 @@ pub enum Leaks {
 }
 
 /// What follows a report.
-///
-/// ```
-/// use guarder::{OnError, Options};
-///
-/// const OPTIONS: Options = Options::new().on_error(OnError::Log);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnError {
@@ -109,12 +85,6 @@ pub enum OnError {
 }
 
 /// How reports and statistics are written.
-///
-/// ```
-/// use guarder::{LogFormat, Options};
-///
-/// const OPTIONS: Options = Options::new().log_format(LogFormat::Json);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LogFormat {
@@ -155,12 +125,6 @@ impl Copies {
 }
 
 /// Which end of a sampled block lies against its guard page.
-///
-/// ```
-/// use guarder::{GuardSide, Options};
-///
-/// const OPTIONS: Options = Options::debug().guard_side(GuardSide::After);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GuardSide {

@@ -34,7 +34,10 @@ OPTIONS = [
     *(f"guard_ratio={percent}%" for percent in (2, 5, 20, 50)),
     *(f"overprovision=1/{part}" for part in (32, 16, 4, 2)),
 ]
-MODES = ["sites=4", "sites=exact", "metadata=pkey", "metadata=server", "sample=5000", "sweep=on", "check_copies=off"]
+MODES = [
+    *("sites=4", "sites=exact", "metadata=pkey", "metadata=server", "sweep=on"),
+    *("sample=5000", "profile=on", "check_copies=off"),
+]
 # Time and memory as ratios to the system's allocator. docs/papers.md says where each comes from.
 CLAIMS = {
     "FreeGuard": "1.02, 1.20",

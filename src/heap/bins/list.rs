@@ -80,22 +80,21 @@ impl<const CIRCLE: usize> List<CIRCLE> {
         }
     }
 
-    pub unsafe fn push(&mut self, bag: &'static Bag) {
+    /// Moves `bag` from one of `lists` to the end of another. A number beyond them stands for none.
+    pub unsafe fn pass(lists: &mut [Self], bag: &'static Bag, from: usize, to: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            let last = self.first.map(|it| Listing::of(it).links[CIRCLE][0].get());
-            Self::join(last.flatten(), Some(bag));
-            Self::join(Some(bag), Some(self.first.get_or_insert(bag)));
-        }
-    }
-
-    pub unsafe fn remove(&mut self, bag: &'static Bag) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let [before, after] = Listing::of(bag).links[CIRCLE].each_ref().map(Cell::get);
-            Self::join(before, after);
-            if self.first.is_some_and(|first| ptr::eq(first, bag)) {
-                self.first = after.filter(|&after| !ptr::eq(after, bag));
+            if let Some(list) = lists.get_mut(from) {
+                let [before, after] = Listing::of(bag).links[CIRCLE].each_ref().map(Cell::get);
+                Self::join(before, after);
+                if list.first.is_some_and(|first| ptr::eq(first, bag)) {
+                    list.first = after.filter(|&after| !ptr::eq(after, bag));
+                }
+            }
+            if let Some(list) = lists.get_mut(to) {
+                let last = list.first.map(|it| Listing::of(it).links[CIRCLE][0].get());
+                Self::join(last.flatten(), Some(bag));
+                Self::join(Some(bag), Some(list.first.get_or_insert(bag)));
             }
         }
     }

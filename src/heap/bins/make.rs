@@ -117,8 +117,11 @@ fn lay_out(heap: &Heap, bag: &'static Bag, random: &mut Random) -> usize {
     for first in (0..count).step_by(64) {
         let mut chosen = random.mask(heap.options.overprovision);
         while chosen != 0 {
-            let index = first + chosen.trailing_zeros() as usize;
-            skip(index..index + 1);
+            let slot = bag.slot(first + chosen.trailing_zeros() as usize);
+            if let Some(slot) = slot.filter(|it| left > 1 && it.state().load() != State::SKIPPED) {
+                slot.state().publish(State::SKIPPED);
+                left -= 1;
+            }
             chosen &= chosen - 1;
         }
     }

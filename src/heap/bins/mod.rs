@@ -10,6 +10,8 @@ mod list;
 mod make;
 mod release;
 
+use core::sync::atomic::Ordering::Relaxed;
+
 pub(super) use self::examine::is_suspect;
 use self::list::{List, Listing, Tier};
 pub(super) use self::make::warm_up;
@@ -103,11 +105,14 @@ impl<'a> Bins<'a> {
         let count = most.min(listing.vacant());
         self.count_out(bag, listing, count);
         let slots = bag.find(listing.first_vacant.get(), IN_BAG).take(count);
-        Some(slots.map(|slot| {
+        let is_warm = bag.warm.load(Relaxed) != 0;
+        Some(slots.map(move |slot| {
             listing.first_vacant.set(slot.index());
             slot.state().publish(slot.state().load().moved());
             // Now they lie in order. They will be drawn in none that the processor could foresee.
-            prefetch(slot.span().start);
+            if is_warm {
+                prefetch(slot.span().start);
+            }
             // SAFETY: the slot was in its bag, which only the holder of the lock takes from.
             unsafe { Vacant::new(slot) }
         }))
@@ -224,10 +229,8 @@ impl Stripe {
         let idle = |tier: Tier| (tier as usize).wrapping_sub(Tier::Sparse as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            bin.get_mut(from as usize).map(|list| list.remove(bag));
-            self.idle.get_mut(idle(from)).map(|list| list.remove(bag));
-            bin.get_mut(to as usize).map(|list| list.push(bag));
-            self.idle.get_mut(idle(to)).map(|list| list.push(bag));
+            List::pass(bin, bag, from as usize, to as usize);
+            List::pass(&mut self.idle, bag, idle(from), idle(to));
         }
         let bytes = |tier| usize::from(idle(tier) < 2) * bag.span().len;
         self.idle_bytes = self.idle_bytes + bytes(to) - bytes(from);

@@ -279,7 +279,7 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// The mark of a freed block. No byte of it is zero, and it is not a valid pointer even where
+    /// The mark of a freed block. No byte of it is zero or ASCII, and it is not a valid pointer even where
     /// the top byte is ignored. One word lies in the block's first page, which is resident anyway.
     #[inline(always)]
     pub fn mark_of(self, slot: Slot, block: Block, tag: impl FnOnce() -> Tag) -> Option<Mark> {
@@ -301,7 +301,7 @@ impl<'a> Checks<'a> {
                 bytes.min(8),
             );
         }
-        let (span, value) = (Span { start, len }, high | 0x0181_0101_0101_0101);
+        let (span, value) = (Span { start, len }, high | 0x8080_8080_8080_8080);
         Some(Mark { span, value })
     }
 

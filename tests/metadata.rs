@@ -69,6 +69,11 @@ fn serves_threads_and_children_with_any_other_option(mode: &str) {
 }
 
 #[needs::test(native)]
+fn a_child_puts_slots_where_large_blocks_were() {
+    case("a_child_puts_slots_where_large_blocks_were", SERVER).succeeds();
+}
+
+#[needs::test(native)]
 fn the_server_suits_any_other_option() {
     serves_threads_and_children_with_any_other_option(SERVER);
 }

@@ -40,9 +40,15 @@ struct Slot {
 impl Slot {
     fn new(first: State, bytes: u32) -> Arc<Self> {
         let (state, bin, bytes) = (StateCell::default(), Lock::new(()), bytes.into());
-        state.publish(first);
+        // SAFETY: no slot lies behind this state.
+        unsafe { state.publish(first) };
         drop(bin.lock());
         Arc::new(Self { state, bytes, bin })
+    }
+
+    fn publish(&self, state: State) {
+        // SAFETY: as in `new`.
+        unsafe { self.state.publish(state) };
     }
 
     /// Makes the slot busy if it is `wanted`, as every call does.
@@ -61,14 +67,14 @@ impl Slot {
     fn free(&self) -> bool {
         self.acquire(State::is_in_use).is_some_and(|state| {
             self.bytes.store(0, Relaxed);
-            self.state.publish(state.pooled(History::Freed));
+            self.publish(state.pooled(History::Freed));
             true
         })
     }
 
     fn arm(&self, size: u32) {
         self.bytes.store(size, Relaxed);
-        (self.state).publish(State::live(Family::Malloc, size as usize));
+        self.publish(State::live(Family::Malloc, size as usize));
     }
 
     fn allocate(&self, size: u32) {
@@ -87,8 +93,9 @@ impl Slot {
     /// Runs `work` while the slot is pinned, if it is `wanted`, and publishes what that returns.
     fn pinned(&self, wanted: fn(State) -> bool, work: impl FnOnce(State) -> State) {
         let (_bin, state) = (self.bin.lock(), self.state.load());
-        if wanted(state) && self.state.pin(state) {
-            self.state.publish(work(state));
+        // SAFETY: the lock is held.
+        if wanted(state) && unsafe { self.state.pin(state) } {
+            self.publish(work(state));
         }
     }
 

@@ -70,9 +70,10 @@ impl Faults {
         }
     }
 
-    pub fn for_each(mut self, each: impl FnMut(Fault)) {
+    /// Leaves it empty.
+    pub fn for_each(&mut self, each: impl FnMut(Fault)) {
         let later = self.later.drain();
-        self.first.into_iter().chain(later).for_each(each);
+        self.first.take().into_iter().chain(later).for_each(each);
     }
 }
 

@@ -39,7 +39,8 @@ impl Cache {
             queue(heap, local, &mut shard, class, freed);
             let pool = shard.pool(key, heap)?;
             pool.draw(heap, local, drawn, count, supply);
-            if heap.options.fresh_interval != 0 {
+            // Fresh memory is bounded only by giving the old back.
+            if heap.options.fresh_interval != 0 && !heap.shared.keeps_pages.load(Relaxed) {
                 pool.freshen(heap, local, drawn);
             }
             let is_growing = pool.is_growing();
@@ -234,7 +235,8 @@ unsafe fn queue(
             first = freed.len() - run.count();
         }
         match shard.pool(PoolKey { class, partition }, heap) {
-            Some(pool) => pool.admit(heap, local, freed.drain_from(first)),
+            // SAFETY: the caller's promise, and the run is of that partition.
+            Some(pool) => unsafe { pool.admit(heap, local, freed.drain_from(first)) },
             None => Bins::lock(heap, class).give(local, freed.drain_from(first)),
         }
     }

@@ -110,7 +110,7 @@ pub(super) fn inspect_around(heap: &Heap, local: &mut Local, vacant: &Vacant) {
 }
 
 /// Verifies every slot that has been freed. For a program that is exiting, perhaps while other threads
-/// are stopped, so it waits for no lock.
+/// are stopped, so it waits for no bin's lock.
 pub(super) fn verify_all_freed(heap: &Heap, local: &mut Local) {
     for bag in heap.bags() {
         let Some(mut bins) = Bins::try_lock(heap, bag.key.class).filter(|_| bag.is_mapped()) else {

@@ -1,5 +1,7 @@
 //! The vacant slots of one class and partition in one shard: candidates, and a queue behind them.
 
+#![allow(unsafe_code)]
+
 use core::mem;
 
 use super::Heap;
@@ -76,7 +78,7 @@ pub(super) struct Pool {
     /// Slots that it has borrowed since it was last drained, less those given back.
     borrowed: isize,
     /// The slots that it had when the process was forked. They are only ever given back.
-    inherited: Option<(Stack<Vacant>, Ring<Vacant>)>,
+    inherited: (Stack<Vacant>, Ring<Vacant>),
 }
 
 impl Pool {
@@ -100,8 +102,11 @@ impl Pool {
     }
 
     /// Queues freed slots, and returns to their bags those that the pool has no use for.
+    ///
+    /// # Safety
+    /// They are of its class and partition.
     #[inline(always)]
-    pub fn admit(
+    pub unsafe fn admit(
         &mut self,
         heap: &Heap,
         local: &mut Local,
@@ -218,19 +223,21 @@ impl Pool {
 
     /// For a forked child. The slots lie scattered, and using one would copy its whole page.
     pub fn set_slots_aside(&mut self) {
-        if self.inherited.is_none() {
-            self.inherited = Some((mem::take(&mut self.candidates), mem::take(&mut self.queue)));
+        if self.inherited.0.len() + self.inherited.1.len() == 0 {
+            self.inherited = (mem::take(&mut self.candidates), mem::take(&mut self.queue));
             (self.waiting, self.borrowed) = (0, 0);
         }
     }
 
     /// Returns its slots to their bags. Those that have yet to finish their wait go only if `all`.
     pub fn drain(&mut self, heap: &Heap, local: &mut Local, all: bool) {
-        let (mut candidates, mut queue) = self.inherited.take().unwrap_or_default();
         self.waiting *= usize::from(!all);
-        let spare = self.spare();
-        if self.candidates.len() + spare + candidates.len() + queue.len() > 0 {
-            let inherited = candidates.drain().chain(queue.take_front(usize::MAX));
+        let (spare, (candidates, queue)) = (self.spare(), &mut self.inherited);
+        let waited = queue
+            .len()
+            .saturating_sub(usize::from(!all) * self.shape.wait);
+        if self.candidates.len() + spare + candidates.len() + waited > 0 {
+            let inherited = candidates.drain().chain(queue.take_front(waited));
             let own = self.candidates.drain().chain(self.queue.take_front(spare));
             Bins::lock(heap, self.key.class).give(local, inherited.chain(own));
         }

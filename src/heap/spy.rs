@@ -16,11 +16,16 @@ impl Heap {
         list.last().map(core::ptr::from_ref)
     }
 
+    pub fn spy_on_next_slot(&self, cache: &Cache, size: usize) -> Option<Slot> {
+        let list = &cache.ready[self.classes.small(size)?.index()];
+        Some(list.last()?.vacant().slot(self.map))
+    }
+
     /// # Safety
     /// None: the result is there to damage the heap.
-    pub unsafe fn forge_ready(&self, slot: Slot) -> Ready {
+    pub unsafe fn forge_ready(&self, slot: Slot, offset: usize) -> Ready {
         // SAFETY: as just said.
-        unsafe { Ready::new(Vacant::new(slot), slot, self.checks(slot.class()), 0) }
+        unsafe { Ready::new(Vacant::new(slot), slot, self.checks(slot.class()), offset) }
     }
 
     /// # Safety

@@ -50,8 +50,7 @@ impl Program {
 
     fn faults(&mut self) -> Vec<(FaultKind, usize)> {
         let mut all = Vec::new();
-        let faults = core::mem::take(&mut self.cache.local.faults);
-        faults.for_each(|fault| all.push((fault.kind, fault.address)));
+        (self.cache.local.faults).for_each(|fault| all.push((fault.kind, fault.address)));
         all
     }
 
@@ -239,6 +238,21 @@ fn a_damaged_slot_returns_to_use_clean_and_only_if_the_program_carries_on() {
             assert_eq!((program.faults().len(), is_reused), (1, on_error == "log"));
         }
     }
+}
+
+#[test]
+fn fresh_slots_are_drawn_at_random_and_never_pile_up() {
+    let mut program = Program::start("fresh_interval=1", 0);
+    let blocks = program.allocate(40, 2000);
+    let neighbours = blocks.windows(2).filter(|it| it[0].abs_diff(it[1]) == 48);
+    assert!(neighbours.count() < 200);
+    program.heap.keep_pages();
+    let before = program.heap.mapped_bytes();
+    for _ in 0..100_000 {
+        let block = program.allocate(40, 1);
+        program.free(&block);
+    }
+    assert_eq!(program.heap.mapped_bytes(), before);
 }
 
 /// Each once walked the address map for minutes, and left it gigabytes longer.

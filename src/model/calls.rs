@@ -59,6 +59,6 @@ pub(super) unsafe fn resize(
 /// Empties `faults`.
 pub(super) fn take(faults: &mut Faults) -> Vec<Fault> {
     let mut all = Vec::new();
-    core::mem::take(faults).for_each(|fault| all.push(fault));
+    faults.for_each(|fault| all.push(fault));
     all
 }

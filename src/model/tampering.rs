@@ -105,7 +105,10 @@ impl Victim {
             };
         };
         // SAFETY: none, as above.
-        self.overwrite(place, self.spy(|it| unsafe { it.heap.forge_ready(slot) }));
+        self.overwrite(
+            place,
+            self.spy(|it| unsafe { it.heap.forge_ready(slot, 0) }),
+        );
     }
 
     /// Makes a slot look unused, and its bag count it as vacant.
@@ -211,6 +214,28 @@ fn a_ready_list_that_offers_a_slot_of_another_pool() {
         victim.allocate_many(SMALL, 10);
     };
     check(attack, 0);
+}
+
+#[test]
+fn a_ready_list_whose_offset_leaves_the_slot() {
+    let attack: Attack = |victim| {
+        let request = Request::new(200);
+        victim.allocate_many(request, 3000);
+        for _ in 0..200 {
+            let forged = victim.spy(|Victim { heap, cache, .. }| {
+                let slot = heap.spy_on_next_slot(cache, request.size)?;
+                slot.beside(1)?.state().load().is_in_use().then_some(())?;
+                // SAFETY: none, as above.
+                let ready = unsafe { heap.forge_ready(slot, slot.span().len) };
+                Some((heap.spy_on_ready(cache, request.size)?, ready))
+            });
+            if let Some((place, ready)) = forged {
+                victim.overwrite(place, ready);
+            }
+            victim.allocate(request);
+        }
+    };
+    check(attack, OVERLAP);
 }
 
 #[test]

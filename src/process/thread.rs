@@ -112,8 +112,17 @@ unsafe fn pass_on_news(runtime: &'static Runtime, cache: *mut Cache, let_go: imp
 
 #[cold]
 #[inline(never)]
-fn report(runtime: &'static Runtime, faults: Faults) {
+fn report(runtime: &'static Runtime, mut faults: Faults) {
+    if faults.is_empty() {
+        return;
+    }
     faults.for_each(|fault| failure::handle(runtime, &fault));
+    // Its room is used again, or a steady bug would leak. Every other call has emptied the list.
+    // SAFETY: this thread is between two uses of its cache.
+    match unsafe { own().as_mut() } {
+        Some(cache) => cache.local.faults = faults,
+        None => runtime.heap.common.lock().local.faults = faults,
+    }
 }
 
 /// Renews a forked child, counts the call, and gives the thread its cache when that is due.

@@ -178,6 +178,18 @@ static void children_where_advice_is_ignored(void) {
     pass_on_blocks(fork);
 }
 
+// The child's new server has heard of those blocks only from its copy of the heap.
+static void a_child_puts_slots_where_large_blocks_were(void) {
+    static void *large[3000];
+    for (size_t i = 0; i < COUNT(large); i++) EXPECT((large[i] = malloc(130000 + i % 97 * 16)));
+    pid_t child = fork();
+    if (child) return expect_success(child);
+    for (size_t i = 0; i < COUNT(large); i++) free(large[i]);
+    malloc_trim(0);
+    for (int i = 0; i < 2000000; i++) EXPECT(malloc(100));
+    _exit(0);
+}
+
 static void become_a_daemon(void) {
     char *kept = strdup("kept");
     EXPECT(!daemon(0, 0));
@@ -296,6 +308,7 @@ CASES(CASE(use_heap), CASE(leaves_on_exit), CASE(leaves_on_crash), CASE(leaves_o
       CASE(stays_after_the_first_thread), CASE(is_invisible), CASE(is_invisible_to_a_reaper),
       CASE(holds_no_descriptor), CASE(needs_no_descriptor), CASE(ignores_signals), CASE(server_is_killed),
       CASE(server_is_killed_while_awaited), CASE(start_in_a_sandbox), CASE(children_have_their_own_ledger),
+      CASE(a_child_puts_slots_where_large_blocks_were),
       CASE(children_without_handlers), CASE(children_where_advice_is_ignored), CASE(daemonises),
       CASE(many_threads), CASE(keeps_no_copy_of_the_heap), CASE(replies_are_read_only),
       CASE(key_covers_every_chunk), CASE(key_in_a_signal_handler), CASE(key_in_other_threads),

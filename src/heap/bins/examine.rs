@@ -49,7 +49,8 @@ impl Bins<'_> {
     pub(super) unsafe fn hold(&self, slot: Slot) -> Option<State> {
         let state = slot.state().load();
         let is_ours = state.is_in_bag() || state == State::SKIPPED;
-        (is_ours || (!state.is_busy() && !state.is_damaged() && slot.state().pin(state)))
+        // SAFETY: the lock is held.
+        (is_ours || (!state.is_busy() && !state.is_damaged() && unsafe { slot.state().pin(state) }))
             .then_some(state)
     }
 

@@ -1,6 +1,6 @@
 //! Making a bag, with its guards and the slots that it never uses.
 
-use core::ops::Range;
+use core::cell::Cell;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Bins;
@@ -61,52 +61,54 @@ impl Bins<'_> {
             unsafe { heap.regions().unmap(span, Entry::NOBODY) };
             return None;
         };
-        // SAFETY: the bag is to be in one of these bins.
-        let listing = unsafe { Listing::of(bag) };
+        // SAFETY: the bag is new, and is to be in one of these bins.
+        let (listing, usable) = unsafe { (Listing::of(bag), lay_out(heap, bag, random)) };
         listing.tier.set(Tier::Full);
-        listing.usable.set(lay_out(heap, bag, random) as u32);
+        listing.usable.set(usable as u32);
         heap.seams.auditor.inspect(|auditor| auditor.enrol(bag));
         Some(bag)
     }
 }
 
-/// Chooses the guards of a new bag and the slots to skip, and returns how many are left.
+/// Chooses the guards of a bag and the slots to skip, and returns how many are left. At least one is,
+/// or the bag would never be given back.
+///
+/// # Safety
+/// Nobody has a slot of it yet.
 #[inline(never)]
-fn lay_out(heap: &Heap, bag: &'static Bag, random: &mut Random) -> usize {
+unsafe fn lay_out(heap: &Heap, bag: &'static Bag, random: &mut Random) -> usize {
     let (class, whole, page) = (bag.key.class, bag.span(), heap.page);
-    let count = class.slots_in_bag();
-    let is_whole = |slot: &Slot| slot.index() > 0 && slot.span().end() <= whole.end();
-    let mut left = count;
-    // A bag with no slot left would never be given back.
-    let mut skip = |indices: Range<usize>| {
-        let slots = indices.clone().filter_map(|index| bag.slot(index));
-        let usable = slots.filter(|slot| slot.state().load() != State::SKIPPED);
-        let lost = usable.clone().count();
-        (lost < left).then(|| {
-            usable.for_each(|slot| slot.state().publish(State::SKIPPED));
-            left -= lost;
-        })
+    let is_usable = |slot: &Slot| slot.state().load() != State::SKIPPED;
+    let left = Cell::new(bag.slot_count());
+    let skip = |slot: Slot| {
+        left.update(|left| left - usize::from(is_usable(&slot)));
+        // SAFETY: the caller's promise.
+        unsafe { slot.state().publish(State::SKIPPED) };
     };
-    for end in [0, count - 1] {
-        if !bag.slot(end).is_some_and(|slot| is_whole(&slot)) {
-            skip(end..end + 1);
-        }
-    }
-    let ratio = heap.options.guard_ratio.per_65536() as usize;
-    let mut guard = |span: Span| {
+    let ends = [0, bag.slot_count() - 1]
+        .into_iter()
+        .filter_map(|it| bag.slot(it));
+    ends.filter(|slot| !slot.is_accessible(page)).for_each(skip);
+    let guard = |span: Span| {
         // The byte before a block is read, so it must not lie in a guard.
-        let touched = Span::between(span.start, whole.end().min(span.end() + 1));
-        skip(bag.indices_in(touched)).inspect(|()| bag.add_guard(span, page));
+        let touched = || bag.slots_in(Span::between(span.start, whole.end().min(span.end() + 1)));
+        if touched().filter(is_usable).count() < left.get() {
+            touched().for_each(skip);
+            // SAFETY: its slots have just been skipped.
+            unsafe { bag.add_guard(span, page) };
+        }
     };
+    let ratio = heap.options.guard_ratio.per_65536() as usize;
     if !bag.has_bytes() {
-        bag.add_guard(whole, page);
+        // SAFETY: as just asked.
+        unsafe { bag.add_guard(whole, page) };
     } else if class.slot_size() < 3 * page {
         let chosen = whole.pages(page).filter(|_| random.below(1 << 16) < ratio);
         chosen.for_each(guard);
     } else {
         // A whole slot becomes a guard, or the bag would have hardly a slot left.
         let share = whole.len / (whole.len / class.slot_size());
-        for slot in bag.slots().filter(is_whole) {
+        for slot in bag.slots().filter(|slot| slot.is_accessible(page)) {
             let inner = Span::between(slot.span().start, slot.span().end() - 1).inner_pages(page);
             // A guard is less than its slot's share of the bag, so it is drawn that much more often.
             if random.below(1 << 16) < (ratio * share / inner.len).min(3 << 14) {
@@ -114,18 +116,16 @@ fn lay_out(heap: &Heap, bag: &'static Bag, random: &mut Random) -> usize {
             }
         }
     }
-    for first in (0..count).step_by(64) {
+    for first in (0..bag.slot_count()).step_by(64) {
         let mut chosen = random.mask(heap.options.overprovision);
-        while chosen != 0 {
-            let slot = bag.slot(first + chosen.trailing_zeros() as usize);
-            if let Some(slot) = slot.filter(|it| left > 1 && it.state().load() != State::SKIPPED) {
-                slot.state().publish(State::SKIPPED);
-                left -= 1;
-            }
+        while chosen != 0 && left.get() > 1 {
+            bag.slot(first + chosen.trailing_zeros() as usize)
+                .into_iter()
+                .for_each(skip);
             chosen &= chosen - 1;
         }
     }
-    left
+    left.get()
 }
 
 /// Comes before a block is put in `slot`. Many bags only ever hold candidates that are not drawn, so

@@ -108,13 +108,12 @@ impl<'a> Bins<'a> {
         let is_warm = bag.warm.load(Relaxed) != 0;
         Some(slots.map(move |slot| {
             listing.first_vacant.set(slot.index());
-            slot.state().publish(slot.state().load().moved());
             // Now they lie in order. They will be drawn in none that the processor could foresee.
             if is_warm {
                 prefetch(slot.span().start);
             }
             // SAFETY: the slot was in its bag, which only the holder of the lock takes from.
-            unsafe { Vacant::new(slot) }
+            unsafe { Vacant::from_bag(slot) }
         }))
     }
 
@@ -125,13 +124,24 @@ impl<'a> Bins<'a> {
         (key, current): (PoolKey, &mut Option<&'static Bag>),
     ) -> Option<Vacant> {
         let is_fresh = |slot: &Slot| slot.state().load().history() != Some(History::Freed);
-        let first = |bag: &'static Bag| bag.find(0, IN_BAG).find(is_fresh);
-        let slot = current.filter(|bag| bag.is_mapped()).and_then(first);
-        let slot = slot.or_else(|| first(current.insert(self.map_bag(local, key)?)))?;
+        let from = local.random.below(key.class.slots_in_bag());
+        let any = |bag: &'static Bag| {
+            bag.find(from, IN_BAG)
+                .chain(bag.find(0, IN_BAG))
+                .find(is_fresh)
+        };
+        let slot = current
+            .filter(|bag| bag.is_mapped())
+            .and_then(any)
+            .or_else(|| {
+                let bare = self.stripe.bins.get_mut(key.packed())?[Tier::Bare as usize].first;
+                bare.and_then(any)
+                    .or_else(|| any(self.map_bag(local, key)?))
+            })?;
+        *current = Some(slot.bag());
         self.count_out(slot.bag(), self.listing(slot.bag())?, 1);
-        slot.state().publish(slot.state().load().moved());
         // SAFETY: as in `take`.
-        Some(unsafe { Vacant::new(slot) })
+        Some(unsafe { Vacant::from_bag(slot) })
     }
 
     fn count_out(&mut self, bag: &'static Bag, listing: &Listing, count: usize) {
@@ -178,7 +188,8 @@ impl<'a> Bins<'a> {
             // A slot that was found damaged is lost.
             let state = slot.state().load();
             if state.is_pooled() {
-                slot.state().publish(state.moved());
+                // SAFETY: nobody else has the slot, and only the holder of the lock pins it.
+                unsafe { slot.state().publish(state.moved()) };
                 listing.first_vacant.update(|first| first.min(slot.index()));
                 listing.out.update(|out| out.saturating_sub(1));
                 if listing.out.get() <= listing.refile_at.get() {

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::list::Tier;
 use super::{Bins, is_suspect};
 use crate::heap::cache::Local;
-use crate::heap::slot::state::USED;
+use crate::heap::slot::state::{IN_BAG, USED};
 use crate::heap::slot::{Bag, Depth, History, Slot, State};
 use crate::heap::space::Entry;
 use crate::sys::pages::{self, Advice, Span};
@@ -167,7 +167,9 @@ impl Bins<'_> {
     #[inline(never)]
     fn unmap(&mut self, local: &mut Local, bag: &'static Bag) -> Option<()> {
         let (heap, span) = (self.heap, bag.span());
-        heap.regions().can_unmap(span).then_some(())?;
+        let is_all_back =
+            (bag.find(0, |it| !IN_BAG(it))).all(|it| it.state().load() == State::SKIPPED);
+        (is_all_back && heap.regions().can_unmap(span)).then_some(())?;
         // SAFETY: every slot is in the bag, and so held. The entry names the bag's record.
         unsafe {
             self.verify(local, bag, span).then_some(())?;

@@ -30,7 +30,6 @@ impl PoolKey {
     }
 }
 
-#[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Bag {
     start: usize,
@@ -120,7 +119,9 @@ impl Bag {
         (self.guard_bits(span, page)).any(|(word, bit)| word.load(Relaxed) & bit != 0)
     }
 
-    pub fn add_guard(&self, span: Span, page: usize) {
+    /// # Safety
+    /// Every slot that touches `span` is skipped, or has no bytes.
+    pub unsafe fn add_guard(&self, span: Span, page: usize) {
         (self.guard_bits(span, page)).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
     }
 

@@ -59,7 +59,7 @@ pub(crate) unsafe fn touch(address: usize) {
     // SAFETY: the caller vouches for the address.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        asm!("or byte ptr [{}], 0", in(reg) address, options(nostack));
+        asm!("lock or byte ptr [{}], 0", in(reg) address, options(nostack));
         #[cfg(target_arch = "aarch64")]
         asm!("ldxrb {0:w}, [{1}]", "stxrb {2:w}, {0:w}, [{1}]", out(reg) _, in(reg) address,
             out(reg) _, options(nostack, preserves_flags));

@@ -55,6 +55,17 @@ impl Vacant {
         Self(unsafe { NonZeroUsize::new_unchecked(slot.start) })
     }
 
+    /// # Safety
+    /// The slot is in its bag, and the caller has the lock of its bin.
+    #[inline(always)]
+    pub unsafe fn from_bag(slot: Slot) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            slot.state.publish(slot.state.load().moved());
+            Self::new(slot)
+        }
+    }
+
     pub fn address(&self) -> usize {
         self.0.get()
     }
@@ -212,7 +223,8 @@ impl<'a> Live<'a> {
         slot.state.acquire(state).then_some(())?;
         // A racing free may have come first, and another block after it.
         if !slot.class.is_tiny() && slot.block(state) != block {
-            slot.state.publish(state);
+            // SAFETY: it has just been made busy.
+            unsafe { slot.state.publish(state) };
             return None;
         }
         Some(Self {
@@ -299,7 +311,8 @@ impl<'a> Live<'a> {
     /// Gives the block back to the program, as it was.
     #[inline(always)]
     pub fn restore(self) -> Block {
-        self.slot.state.publish(self.state);
+        // SAFETY: the slot is busy, and ours.
+        unsafe { self.slot.state.publish(self.state) };
         self.block
     }
 

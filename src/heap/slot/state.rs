@@ -13,6 +13,8 @@
 //!
 //! The low four bits tell where the latest block's canary ends in its 16 bytes, and so a tiny block's size.
 
+#![allow(unsafe_code)]
+
 use crate::sys::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::atomic::{AtomicU8, fence};
 
@@ -173,22 +175,29 @@ impl StateCell {
         is_ours
     }
 
-    /// Keeps the slot as `seen`, if it still is, until the next `publish`. The caller holds the lock
-    /// of its bin, for which a thread that meets the pin waits.
-    pub fn pin(&self, seen: State) -> bool {
+    /// Keeps the slot as `seen`, if it still is, until the next `publish`.
+    ///
+    /// # Safety
+    /// The caller holds the lock of its bin, for which a thread that meets the pin waits.
+    pub unsafe fn pin(&self, seen: State) -> bool {
         self.swap(seen, seen.pinned())
     }
 
     /// Ends any pin on a vacant slot.
-    pub fn unpin(&self) {
+    ///
+    /// # Safety
+    /// As for `pin`.
+    pub unsafe fn unpin(&self) {
         let state = self.load();
         if let Some(history) = state.history().filter(|_| state.is_pinned()) {
-            self.publish(state.pooled(history));
+            // SAFETY: only the holder of the lock can have pinned it.
+            unsafe { self.publish(state.pooled(history)) };
         }
     }
 
+    /// # Safety
     /// The caller has the slot: it is busy or pinned, or in its bag under the lock.
-    pub fn publish(&self, state: State) {
+    pub unsafe fn publish(&self, state: State) {
         self.0.store(state.0, Release);
     }
 

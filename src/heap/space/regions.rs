@@ -33,6 +33,8 @@ pub(crate) struct Regions {
     window: Window,
     owned: usize,
     mapped: usize,
+    /// Whether the kernel refused even the last bag.
+    is_at_limit: bool,
     fields: [Field; BAG_LENGTHS],
     /// What is left of the latest region of each kind.
     for_bags: Span,
@@ -60,6 +62,7 @@ impl Regions {
             window: Window::new(random),
             owned: 0,
             mapped: 0,
+            is_at_limit: false,
             fields: Default::default(),
             for_bags: Span::default(),
             for_large_blocks: Span::default(),
@@ -114,8 +117,13 @@ impl Regions {
         let kind = (len / GRANULE).ilog2() as usize % BAG_LENGTHS;
         if self.fields[kind].vacant == 0 {
             if self.for_bags.len == 0 {
-                let Some(region) = self.map_region(self.usual_len(), HUGE_PAGE) else {
-                    return self.map_region(len, len);
+                let may_fit = !self.is_at_limit;
+                let Some(Some(region)) =
+                    may_fit.then(|| self.map_region(self.usual_len(), HUGE_PAGE))
+                else {
+                    let alone = self.map_region(len, len);
+                    self.is_at_limit = alone.is_none();
+                    return alone;
                 };
                 self.for_bags = region;
             }

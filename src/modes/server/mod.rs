@@ -23,7 +23,7 @@ use self::channel::{LINES, Message};
 use self::ledger::Ledger;
 use self::link::Link;
 use self::seals::{Seals, insist, tampered};
-use crate::heap::class::SizeClass;
+use crate::heap::class::{CANARY_LEN, SizeClass};
 use crate::heap::crypto::MacKey;
 use crate::heap::slot::{Bag, PoolKey, Slot, State, Tenancy, Witness};
 use crate::heap::space::Arena;
@@ -115,7 +115,10 @@ impl Witness for Server {
     #[inline(always)]
     fn observe(&self, slot: Slot, key: PoolKey, from: Tenancy, to: Tenancy) {
         let seal = self.seals().of(slot, key);
-        insist(seal.shows(Some(from)), slot.span().start);
+        // Its offset comes from a list that has no seal.
+        let is_astray =
+            matches!(to, Tenancy::Live(block) if block.end() + CANARY_LEN > slot.span().end());
+        insist(seal.shows(Some(from)) && !is_astray, slot.span().start);
         seal.set(Some(to));
     }
 }

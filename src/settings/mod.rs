@@ -7,6 +7,7 @@ mod config;
 mod origin;
 mod parse;
 mod shown;
+mod spelling;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::spelling;
 use super::table::{self, Entry, SWITCH};
 use super::value::{self, split_before};
 use super::{Options, Settings};
@@ -139,7 +140,7 @@ impl fmt::Display for Mistake<'_> {
             Self::UnknownName([]) => write!(out, "\"=\" has no option's name before it"),
             Self::UnknownName(typed) => {
                 write!(out, "unknown option {}", Quoted(typed))?;
-                table::nearest(typed).map_or(Ok(()), |Entry { name, range, .. }| {
+                spelling::nearest(typed).map_or(Ok(()), |Entry { name, range, .. }| {
                     write!(out, "; the nearest is {name} ({range})")
                 })
             }

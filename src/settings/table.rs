@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::shown::{self, Shown};
-use super::value::{self, choice, is, letters};
+use super::value::{self, choice, is};
 use super::{
     Allocator, Copies, GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Ratio, Wipe,
 };
@@ -409,36 +409,6 @@ pub(super) static TABLE: &[Entry] = &[
 pub(super) fn find(name: &[u8]) -> Option<&'static Entry> {
     let name = choice(name, &[("neighbor_interval", &b"neighbour_interval"[..])]).unwrap_or(name);
     TABLE.iter().find(|entry| is(name, entry.name))
-}
-
-/// The option that `name` was most likely meant to be: a near miss or one that contains it,
-/// else the fewest edits away.
-pub(super) fn nearest(name: &[u8]) -> Option<&'static Entry> {
-    TABLE.iter().min_by_key(|entry| {
-        let edits = edit_distance(name, entry.name);
-        let missing = letters(entry.name.as_bytes())
-            .count()
-            .abs_diff(letters(name).count());
-        (edits > missing.max(2), edits)
-    })
-}
-
-/// Levenshtein's distance, keeping one row of the matrix.
-fn edit_distance(typed: &[u8], known: &str) -> usize {
-    const LONGEST_NAME: usize = 32;
-    let mut row: [usize; LONGEST_NAME] = core::array::from_fn(|column| column + 1);
-    let mut left = letters(known.as_bytes()).count();
-    for (line, typed) in letters(typed).enumerate() {
-        let mut diagonal = line;
-        left = line + 1;
-        for (cell, known) in row.iter_mut().zip(letters(known.as_bytes())) {
-            left = (diagonal + usize::from(typed != known))
-                .min(left + 1)
-                .min(*cell + 1);
-            diagonal = core::mem::replace(cell, left);
-        }
-    }
-    left
 }
 
 /// What `help=1` prints.

@@ -81,9 +81,10 @@ impl Extent {
     }
 
     pub unsafe fn uncover(&self, span: Span) -> Option<()> {
-        // SAFETY: this only grants access.
         match self.cover {
+            // SAFETY: this only grants access.
             Cover::Protection => unsafe { pages::protect(span, Access::ReadWrite) }.ok(),
+            // SAFETY: as above.
             Cover::Markers => unsafe { pages::advise(span, Advice::RemoveGuard) }.ok(),
             Cover::None => Some(()),
         }

@@ -152,7 +152,7 @@ pub(super) fn wait(heap: &Heap, record: &'static Large) {
     let oldest = (queue.len() > WAITS[kind]).then(|| queue.pop_front());
     let oldest = oldest.flatten().and_then(|it| idle.hold(heap, it));
     drop(idle);
-    oldest.map(Held::pool);
+    oldest.into_iter().for_each(Held::pool);
 }
 
 /// One of the extents of the pool `key`, if there are at `least` that many to choose from.

@@ -33,6 +33,8 @@ fn main() {
     }
     // See `src/calls/unhooked.rs`.
     wrap(&["memcpy", "memmove", "memset", "bcmp", "strlen"]);
+    // GNU ld wraps every reference to the trampolines, and would then leave them out.
+    link_with("--undefined=memcpy");
     // The `libc` crate leaves this to `std` on musl, and wherever the launcher is built too.
     link_with("-lc");
     if target_has("ENV", "musl") {

@@ -96,7 +96,8 @@ mod glibc {
         unsafe extern "C" {
             safe fn __getauxval(kind: c_ulong) -> c_ulong;
         }
-        __getauxval(kind)
+        // Through its address: on AArch64 a direct call is bound only after the table is filled.
+        core::hint::black_box(__getauxval as extern "C" fn(_) -> _)(kind)
     }
 
     /// These moved from libpthread into libc with glibc 2.34, and a reference to one would tie the

@@ -92,7 +92,9 @@ cfg_if! {
 pub use findings::{
     Block, ClassStats, Fault, FaultKind, Partition, PoolStats, Report, Stats, Trace,
 };
-pub use settings::{GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Quarantine, Sites};
+pub use settings::{
+    GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Quarantine, Sites, Tagging,
+};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

@@ -8,6 +8,7 @@ use crate::heap::space::{Arena, GRANULE};
 use crate::sys::Errno;
 use crate::sys::memory::{self, Mappings, PageMap, Run, SURVEYED};
 use crate::sys::pages::{self, Span, round_down};
+use crate::sys::tags::untagged;
 
 // Work is counted in bytes copied. This is what other work counts for.
 
@@ -155,6 +156,8 @@ impl Scanner {
 
     /// Reads the whole words of `span`, as far as its pages have contents.
     pub fn read(&mut self, mut span: Span, reader: &mut impl Reader) -> Result<(), Errno> {
+        // A stack may be a tagged block.
+        span.start = untagged(span.start);
         span = Span::between(span.start.next_multiple_of(8), round_down(span.end(), 8));
         while span.len > 0 {
             self.read_some(&mut span, reader)?;

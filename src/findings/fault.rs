@@ -29,6 +29,8 @@ pub enum FaultKind {
     FamilyMismatch,
     /// Changed the allocator's own records.
     MetadataCorruption,
+    /// Used a pointer with the wrong memory tag, which cannot be traced to a block.
+    TagMismatch,
 }
 
 /// The way in which memory was touched.
@@ -104,6 +106,7 @@ impl fmt::Display for FaultKind {
             FaultKind::SizeMismatch => "size mismatch",
             FaultKind::FamilyMismatch => "family mismatch",
             FaultKind::MetadataCorruption => "metadata corruption",
+            FaultKind::TagMismatch => "tag mismatch",
         })
     }
 }

@@ -51,7 +51,7 @@ pub(crate) struct Local {
 /// What a call has found, oldest first. The first needs no memory.
 #[derive(Default)]
 pub(crate) struct Faults {
-    pub(super) first: Option<Fault>,
+    pub first: Option<Fault>,
     later: Stack<Fault>,
 }
 
@@ -199,7 +199,7 @@ impl Heap {
         faults
     }
 
-    pub(super) fn record(&self, local: &mut Local, fault: Fault) {
+    pub fn record(&self, local: &mut Local, fault: Fault) {
         local.faults.add(fault, self.arena);
     }
 }

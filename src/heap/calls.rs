@@ -22,7 +22,7 @@ impl Heap {
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        if request.size >= ABSURD || request.align() >= ABSURD {
+        if request.size >= ABSURD || request.align() >= ABSURD || purpose == Purpose::Unmoved {
             return None;
         }
         self.attempt(cache, request, purpose, Supply::Full)

@@ -38,7 +38,7 @@ impl Status {
 
 impl Owner {
     #[inline(always)]
-    fn latest(self) -> Option<(Status, Block)> {
+    pub fn latest(self) -> Option<(Status, Block)> {
         let (status, block) = match self {
             Self::Nobody => return None,
             Self::Slot(slot) => match slot.state().load() {

@@ -6,9 +6,8 @@ use std::vec::Vec;
 
 use crate::heap::class::ALIGN;
 use crate::heap::{Cache, Claim, Fault, Faults, Request, fast};
-use crate::process::runtime::Runtime;
+use crate::process::runtime::{Runtime, Unlocked};
 use crate::settings::Options;
-use crate::sys::pkey::Unlocked;
 
 /// Its metadata is within this thread's reach for as long as it lasts.
 pub(super) struct Process {

@@ -8,3 +8,5 @@ pub(crate) mod sample; // does this block get pages of its own?
 pub(crate) mod server; // who keeps the ledger?
 pub(crate) mod sites; // which pool serves this call?
 pub(crate) mod sweep; // when may a freed block be used again?
+#[cfg_attr(not(target_arch = "aarch64"), path = "tagging/absent.rs")]
+pub(crate) mod tagging; // what marks a block's bounds?

@@ -5,16 +5,20 @@ use super::{failure, start};
 use crate::heap::{Access, Fault, FaultKind, Heap};
 use crate::settings::Copies;
 use crate::sys::pages::{self, Span};
-use crate::sys::pkey::Key;
+use crate::sys::tags::untagged;
 
 /// The size that was requested. Zero for a pointer that is not the heap's, and after a report, for
 /// one that is freed or interior.
 pub fn usable_size(block: *const u8) -> usize {
-    let (Some(runtime), address) = (start::started(), block as usize) else {
+    let (Some(runtime), address) = (start::started(), untagged(block as usize)) else {
         return 0;
     };
     let (_unlocked, heap) = (runtime.unlock(), &runtime.heap);
     match heap.look_up(address) {
+        _ if is_astray(runtime, block as usize) => {
+            let tagger = runtime.tagger.as_ref();
+            tagger.inspect(|it| failure::handle(runtime, &it.explain(heap, block as usize)));
+        }
         Some((word, block)) if word.is_in_use() && block.start == address => return block.size,
         Some((word, block)) if heap.bytes_left(address).is_some() => {
             let block = word.has_block().then_some(block);
@@ -35,7 +39,16 @@ pub fn usable_size(block: *const u8) -> usize {
 pub fn object_size(pointer: *const u8) -> Option<usize> {
     let runtime = start::started()?;
     let _unlocked = runtime.unlock();
-    runtime.heap.bytes_left(pointer as usize)
+    match is_astray(runtime, pointer as usize) {
+        true => Some(0),
+        false => runtime.heap.bytes_left(untagged(pointer as usize)),
+    }
+}
+
+/// Whether the tag of `pointer` is not that of the block where it leads.
+#[inline(always)]
+fn is_astray(runtime: &Runtime, pointer: usize) -> bool {
+    (runtime.tagger.as_ref()).is_some_and(|it| it.is_astray(&runtime.heap, pointer))
 }
 
 /// How the process's string, formatting and I/O calls are checked.
@@ -54,7 +67,7 @@ impl Checks {
     pub fn of(runtime: &Runtime) -> Self {
         match runtime.heap.options.check_copies {
             Copies::Off => Self::None,
-            _ if runtime.pkey == Key::NONE => Self::Quick,
+            _ if runtime.is_always_unlocked() => Self::Quick,
             _ => Self::Slow,
         }
     }
@@ -121,8 +134,12 @@ pub fn check_access(start: usize, len: usize, access: Access) -> usize {
 fn report_access(start: usize, len: usize, left: usize, access: Access) -> Option<usize> {
     let runtime = start::started()?;
     let _unlocked = runtime.unlock();
-    let mut fault = runtime.heap.explain(start + left)?;
-    (fault.access, fault.requested) = (Some(access), Some(start..start.saturating_add(len)));
+    let (heap, first) = (&runtime.heap, untagged(start));
+    let mut fault = match &runtime.tagger {
+        Some(tagger) if first != start => tagger.explain(heap, start + left),
+        _ => heap.explain(first + left)?,
+    };
+    (fault.access, fault.requested) = (Some(access), Some(first..first.saturating_add(len)));
     failure::handle(runtime, &fault);
     Some(if stays_in_slot(runtime, start, len) {
         len
@@ -132,8 +149,10 @@ fn report_access(start: usize, len: usize, left: usize, access: Access) -> Optio
 }
 
 fn stays_in_slot(runtime: &Runtime, start: usize, len: usize) -> bool {
-    let _unlocked = runtime.unlock();
-    runtime.heap.is_harmless(Span { start, len }, Access::Read)
+    let (_unlocked, heap, pointer) = (runtime.unlock(), &runtime.heap, start);
+    let start = untagged(pointer);
+    heap.is_harmless(Span { start, len }, Access::Read)
+        && (runtime.tagger.as_ref()).is_none_or(|it| it.reaches(heap, pointer, len))
 }
 
 /// Whether reading `address` would succeed.

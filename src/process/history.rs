@@ -6,6 +6,7 @@ use core::ptr::NonNull;
 use super::runtime::Runtime;
 use crate::diagnose::Trace;
 use crate::modes::sample;
+use crate::sys::tags::untagged;
 
 /// Passes on what an allocation returned. Large blocks get a history too, since they have guards.
 #[inline(always)]
@@ -23,7 +24,7 @@ pub(super) fn after_allocating(
 #[inline(never)]
 fn note_allocation(runtime: &Runtime, block: NonNull<u8>) -> Option<NonNull<u8>> {
     let _unlocked = runtime.unlock();
-    if let Some(history) = sample::begin_history(&runtime.heap, block.as_ptr() as usize) {
+    if let Some(history) = sample::begin_history(&runtime.heap, untagged(block.as_ptr() as usize)) {
         history.allocated.set(&Trace::capture());
     }
     Some(block)
@@ -33,7 +34,7 @@ fn note_allocation(runtime: &Runtime, block: NonNull<u8>) -> Option<NonNull<u8>>
 #[inline(always)]
 pub(super) fn before_freeing(runtime: &Runtime, block: *mut u8) {
     if runtime.heap.options.sample != 0 {
-        note_free(runtime, block as usize);
+        note_free(runtime, untagged(block as usize));
     }
 }
 

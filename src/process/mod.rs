@@ -12,6 +12,7 @@ mod history;
 mod leaks;
 mod libc_names;
 mod log;
+mod mismatch;
 mod partition;
 #[cfg(feature = "allocator-api2")]
 mod partition_allocator;

@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use crate::diagnose::{Journal, Stats, census};
+use crate::diagnose::{self, Journal, Stats, census};
 use crate::heap::crypto::Random;
 use crate::heap::fast::{self, Reach};
 use crate::heap::slot::Witness;
@@ -13,11 +13,14 @@ use crate::modes::profile::Profiler;
 use crate::modes::server::Server;
 use crate::modes::sites::{self, Classifier};
 use crate::modes::sweep::Sweeper;
+use crate::modes::tagging::{Tagger, Unchecked};
 use crate::modes::{pkey, sample};
-use crate::settings::{Metadata, Options, Sites, Wipe};
+use crate::settings::{Metadata, Options, Sites, Tagging, Wipe};
 use crate::sys::RawLock;
 use crate::sys::pages::Span;
-use crate::sys::pkey::{Key, Unlocked};
+use crate::sys::pkey::{self as keys, Key};
+
+pub(crate) type Unlocked = (keys::Unlocked, Option<Unchecked>);
 
 /// Never changes once it is made.
 #[repr(C)]
@@ -29,6 +32,7 @@ pub(crate) struct Runtime {
     pub server: Option<&'static Server>,
     pub sweeper: Option<&'static Sweeper>,
     pub suppressions: Option<Suppressions>,
+    pub tagger: Option<Tagger>,
     pub profiler: Option<Profiler>,
     /// Whether a mode records the stacks of some calls.
     pub takes_stacks: bool,
@@ -82,6 +86,10 @@ impl Runtime {
         if options.sample != 0 {
             sample::adjust(&mut seams.rules, options.sample);
         }
+        let tagger = (options.tagging != Tagging::Off).then(|| {
+            Tagger::new(options.tagging, &mut seams.rules)
+                .unwrap_or_else(|reason| diagnose::stop(format_args!("tagging: {reason}")))
+        });
         let profile = (options.profile_interval()).map(|interval| (interval, random.split()));
         let heap = Heap::new(&options, arena, seams, random)?;
         let journal = arena.keep(Journal::default())?;
@@ -100,6 +108,7 @@ impl Runtime {
             server,
             sweeper,
             suppressions,
+            tagger,
         })
     }
 
@@ -132,11 +141,19 @@ impl Runtime {
         }
     }
 
-    /// Lets this thread reach the metadata, which a cache and a lock are part of. Every method
-    /// below needs that.
+    /// Lets this thread reach the metadata, which a cache and a lock are part of, and any block by
+    /// its untagged address. Every method below needs that.
     #[inline(always)]
     pub fn unlock(&self) -> Unlocked {
-        self.pkey.unlock()
+        (
+            self.pkey.unlock(),
+            self.tagger.as_ref().map(Tagger::suspend),
+        )
+    }
+
+    /// Whether a call can do without `unlock`, and take a pointer for an address.
+    pub fn is_always_unlocked(&self) -> bool {
+        self.pkey == Key::NONE && self.tagger.is_none()
     }
 
     /// Every lock, in the order in which they are taken.
@@ -157,7 +174,12 @@ impl Runtime {
             None => self.try_allocate(cache, request, &()),
             Some(server) => self.try_allocate(cache, request, server),
         };
-        quick.or_else(|| self.allocate_generally(cache, request))
+        let block = quick.or_else(|| self.allocate_generally(cache, request));
+        match &self.tagger {
+            None => block,
+            // SAFETY: the block is new.
+            Some(tagger) => unsafe { tagger.adopt((&self.heap, cache), block?, request) },
+        }
     }
 
     #[inline(never)]
@@ -180,9 +202,22 @@ impl Runtime {
     }
 
     /// # Safety
-    /// If `address` is a live block, the caller gives it up.
+    /// If `pointer` is a live block, the caller gives it up.
     #[inline(always)]
-    pub unsafe fn free(&self, cache: &mut Cache, address: usize, claim: Claim) {
+    pub unsafe fn free(&self, cache: &mut Cache, pointer: usize, claim: Claim) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.tagger {
+                None => self.free_untagged(cache, pointer, claim),
+                Some(tagger) => tagger.free((&self.heap, cache), pointer, |cache, address| {
+                    self.free_untagged(cache, address, claim)
+                }),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn free_untagged(&self, cache: &mut Cache, address: usize, claim: Claim) {
         // SAFETY: the caller's promise.
         unsafe {
             let quick = match self.server {
@@ -215,9 +250,27 @@ impl Runtime {
     /// `request` has the block's alignment, or less. On `None` the block is as it was.
     ///
     /// # Safety
-    /// If `address` is a live block and this succeeds, the caller gives it up.
+    /// If `pointer` is a live block and this succeeds, the caller gives it up.
     #[inline(always)]
     pub unsafe fn resize(
+        &self,
+        cache: &mut Cache,
+        pointer: usize,
+        claim: Claim,
+        request: Request,
+    ) -> Option<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(tagger) = &self.tagger else {
+                return self.resize_untagged(cache, pointer, claim, request);
+            };
+            let resize = |cache: &mut _, at| self.resize_untagged(cache, at, claim, request);
+            tagger.resize((&self.heap, cache), (pointer, claim), request, resize)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn resize_untagged(
         &self,
         cache: &mut Cache,
         address: usize,

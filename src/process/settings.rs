@@ -5,10 +5,13 @@ use core::fmt::{self, Write};
 use crate::diagnose::status;
 use crate::settings::{
     Abilities, Allocator, FILE, Help, LAUNCHED, LONGEST_FILE, LogPath, Metadata, Options, Settings,
+    Tagging,
 };
 use crate::sys::file::{self, File};
 use crate::sys::pkey::Key;
-use crate::sys::{self, Errno, Lock, Output, Snapshot, environment, exports, logging, module};
+use crate::sys::{
+    self, Errno, Lock, Output, Snapshot, environment, exports, logging, module, tags,
+};
 
 /// Every program on the machine prints them.
 const MOST_COMPLAINTS: usize = 5;
@@ -101,7 +104,7 @@ fn apply_file(settings: &mut Settings, opened: Result<File, Errno>) {
         environment::started_as().filter(|_| !environment::is_privileged()),
     ];
     let paths = paths.map(Option::unwrap_or_default);
-    let (metadata, mut mistakes) = (settings.options.metadata, 0);
+    let (before, mut mistakes) = (settings.options, 0);
     settings.add_file(text.bytes(), &paths, |line, reason| {
         mistakes += 1;
         if mistakes <= MOST_COMPLAINTS {
@@ -115,7 +118,13 @@ fn apply_file(settings: &mut Settings, opened: Result<File, Errno>) {
         complain(format_args!(
             ": this machine has no protection key to give; metadata=pkey skipped"
         ));
-        settings.options.metadata = metadata;
+        settings.options.metadata = before.metadata;
+    }
+    if settings.options.tagging != Tagging::Off
+        && let Some(obstacle) = tags::obstacle()
+    {
+        complain(format_args!(": {obstacle}; tagging skipped"));
+        settings.options.tagging = before.tagging;
     }
 }
 

@@ -14,7 +14,6 @@ use super::{failure, fork, start};
 use crate::diagnose::status;
 use crate::heap::{Cache, Faults};
 use crate::settings::Leaks;
-use crate::sys::pkey::Key;
 use crate::sys::{stack, tls};
 
 /// `tls::THREAD` counts calls up to this, and then holds the address of the thread's cache.
@@ -47,7 +46,7 @@ fn own() -> *mut Cache {
 pub(super) fn enable_fast_path(runtime: &Runtime) {
     let (heap, is_plain) = (
         &runtime.heap,
-        runtime.server.is_none() && runtime.pkey == Key::NONE,
+        runtime.server.is_none() && runtime.is_always_unlocked(),
     );
     if is_plain && heap.has_usual_checks && !heap.options.check_at_free && !fork::is_forking() {
         let has_no_partition = runtime.sites.is_none() && Scope::current().is_none();

@@ -14,13 +14,14 @@ use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSE
 
 use super::failure::{self, Turn};
 use super::runtime::Runtime;
-use super::start;
+use super::{mismatch, start};
 use crate::diagnose::{Access, Trace, stray};
 use crate::heap::{Heap, Owner};
 use crate::settings::{OnError, Options};
 use crate::sys::pages::{self, Span};
 use crate::sys::sandbox;
 use crate::sys::signal::{self, Action, Handler};
+use crate::sys::tags::untagged;
 use crate::sys::unwind::Frame;
 
 const SEGV_MAPERR: c_int = 1;
@@ -132,13 +133,19 @@ fn handle(displaced: usize, info: *mut libc::siginfo_t, context: *mut c_void) {
     let action = sandbox::unless_entered(|| Action::of(SIGSEGV));
     let mend = |it: Action| Some(it.redirected(ENTRIES[entry_at(it.handler)?]).install());
     let is_void = (action.filter(|it| !it.has(SA_SIGINFO)).and_then(mend)).is_some();
+    if let Some(runtime) = start::started().filter(|_| !is_void)
+        // SAFETY: as below.
+        && unsafe { mismatch::handle(runtime, info, context.cast()) }.is_some()
+    {
+        return;
+    }
     // SAFETY: the kernel passed both, perhaps by way of another handler, which may pass null.
     let trap = unsafe {
         let info = if is_void { None } else { info.as_ref() };
         let from_kernel = info.filter(|info| info.si_code > 0);
         from_kernel.and_then(|info| {
             Some(Trap {
-                address: info.si_addr() as usize,
+                address: untagged(info.si_addr() as usize),
                 is_unmapped: info.si_code == SEGV_MAPERR,
                 context: context.cast::<libc::ucontext_t>().as_ref()?,
             })

@@ -3,7 +3,7 @@
 use super::types::MAX_ENTROPY;
 use super::{
     Copies, GuardSide, Leaks, LogFormat, LogPath, Metadata, OnError, Options, Quarantine, Ratio,
-    Sites, Wipe,
+    Sites, Tagging, Wipe,
 };
 
 impl Options {
@@ -142,6 +142,12 @@ impl Options {
     /// What keeps a stray write away from the allocator's records.
     pub const fn metadata(mut self, metadata: Metadata) -> Self {
         self.metadata = metadata;
+        self
+    }
+
+    /// Whether Arm's memory tags check each access. Where there are none, the program stops.
+    pub const fn tagging(mut self, checks: Tagging) -> Self {
+        self.tagging = checks;
         self
     }
 

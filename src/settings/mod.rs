@@ -18,7 +18,7 @@ pub(crate) use config::{FILE, LONGEST_FILE};
 pub(crate) use origin::{Abilities, Origin, Settings};
 pub(crate) use table::Help;
 pub(crate) use types::{Allocator, Copies, Destination, LogPath, Ratio, Wipe};
-pub use types::{GuardSide, Leaks, LogFormat, Metadata, OnError, Quarantine, Sites};
+pub use types::{GuardSide, Leaks, LogFormat, Metadata, OnError, Quarantine, Sites, Tagging};
 
 /// The variable by which the launcher makes itself known.
 pub(crate) const LAUNCHED: &str = "GUARDER_LAUNCHED=";
@@ -70,6 +70,7 @@ pub struct Options {
     pub(crate) guard_side: GuardSide,
     pub(crate) guard_align: u8,
     pub(crate) metadata: Metadata,
+    pub(crate) tagging: Tagging,
     pub(crate) check_at_free: bool,
     pub(crate) check_at_exit: bool,
     pub(crate) leaks: Leaks,
@@ -121,6 +122,7 @@ impl Options {
             guard_side: GuardSide::Random,
             guard_align: 16,
             metadata: Metadata::Local,
+            tagging: Tagging::Off,
             check_at_free: false,
             check_at_exit: false,
             leaks: Leaks::Off,
@@ -207,6 +209,7 @@ impl Options {
             guard_side: self.guard_side,
             guard_align: self.guard_align,
             metadata: self.metadata,
+            tagging: self.tagging,
             check_at_free: self.check_at_free,
             check_at_exit: self.check_at_exit || preset.check_at_exit,
             leaks: self.leaks,

@@ -5,7 +5,7 @@ use core::fmt;
 use super::parse::{self, Setting};
 use super::shown::Shown;
 use super::table::TABLE;
-use super::{Allocator, Copies, Leaks, OnError, Options};
+use super::{Allocator, Copies, Leaks, OnError, Options, Tagging};
 
 /// The last place that named an option, or that changed it by naming a preset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,12 +77,13 @@ impl Settings {
     }
 
     /// Turns `report_segv=auto` on where something shows that reports are wanted. A handler must not
-    /// outlive its code, so a library that can be unloaded takes only sampling for such a sign.
+    /// outlive its code, so a library that can be unloaded takes only sampling and tags for one.
     pub fn settle_handler(&mut self, is_launched: bool, is_permanent: bool) {
         let origin = |name| self.each().find(|it| it.0 == name).map(|it| it.2);
         let cause = match self.options.report_segv {
             Some(_) => None,
             None if self.options.sample != 0 => origin("sample"),
+            None if self.options.tagging != Tagging::Off => origin("tagging"),
             None if self.is_default() && !is_launched || !is_permanent => None,
             None if self.options.on_error == OnError::Log => origin("on_error"),
             None => (["log_path", "log_format"].into_iter().filter_map(origin))

@@ -5,7 +5,8 @@ use core::fmt;
 use super::shown::{self, Shown};
 use super::value::{self, choice, is};
 use super::{
-    Allocator, Copies, GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Ratio, Wipe,
+    Allocator, Copies, GuardSide, Leaks, LogFormat, Metadata, OnError, Options, Ratio, Tagging,
+    Wipe,
 };
 
 #[derive(Debug)]
@@ -27,6 +28,11 @@ const METADATA: &[(&str, Metadata)] = &[
     ("local", Metadata::Local),
     ("pkey", Metadata::Pkey),
     ("server", Metadata::Server),
+];
+const TAGGING: &[(&str, Tagging)] = &[
+    ("off", Tagging::Off),
+    ("sync", Tagging::Sync),
+    ("async", Tagging::Async),
 ];
 const LEAKS: &[(&str, Leaks)] = &[
     ("off", Leaks::Off),
@@ -269,6 +275,14 @@ pub(super) static TABLE: &[Entry] = &[
         help: "What keeps a stray write away from the allocator's records",
         set: |options, text| choice(text, METADATA).map(|new| options.metadata = new),
         get: |options| shown::choice(options.metadata, METADATA),
+    },
+    Entry {
+        name: "tagging",
+        range: "off, sync or async",
+        default: "off",
+        help: "Check every access to a block with Arm's memory tags",
+        set: |options, text| choice(text, TAGGING).map(|new| options.tagging = new),
+        get: |options| shown::choice(options.tagging, TAGGING),
     },
     Entry {
         name: "check_at_free",

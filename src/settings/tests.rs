@@ -49,6 +49,7 @@ fn one_of_each() -> Vec<(&'static str, Options)> {
         ("sweep=on", base.sweep(true)),
         ("sweep_share=1/2", base.sweep_share(1, 2)),
         ("metadata=server", base.metadata(Metadata::Server)),
+        ("tagging=async", base.tagging(Tagging::Async)),
         ("check_at_free=on", base.check_at_free(true)),
         ("check_at_exit=on", base.check_at_exit(true)),
         ("leaks=fail", base.leaks(Leaks::Fail)),

@@ -56,6 +56,24 @@ pub enum Metadata {
     Server,
 }
 
+/// Whether Arm's Memory Tagging Extension checks each access to a block.
+///
+/// ```
+/// use guarder::{Options, Tagging};
+///
+/// const OPTIONS: Options = Options::new().tagging(Tagging::Sync);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tagging {
+    /// Blocks have no tags.
+    Off,
+    /// A bad access is stopped.
+    Sync,
+    /// A bad access is made, and reported when its thread next enters the kernel.
+    Async,
+}
+
 /// Whether the blocks that no pointer leads to are reported at exit.
 ///
 /// ```

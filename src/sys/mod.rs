@@ -18,6 +18,8 @@ mod lock;
 pub(crate) mod logging;
 pub(crate) mod memory;
 pub(crate) mod module;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod mte;
 mod output;
 pub(crate) mod pages;
 pub(crate) mod pkey;
@@ -29,6 +31,7 @@ mod snapshot;
 pub(crate) mod stack;
 pub(crate) mod streams;
 mod syscall;
+pub(crate) mod tags;
 pub(crate) mod task;
 pub(crate) mod threads;
 pub(crate) mod tls;

@@ -2,7 +2,7 @@
 
 use core::ffi::c_long;
 
-use super::{Errno, syscall};
+use super::{Errno, syscall, tags};
 
 /// The size of a huge page where pages are 4 KiB. Elsewhere it is only an alignment.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -164,8 +164,11 @@ pub(crate) unsafe fn replace(span: Span, access: Access) -> Result<(), Errno> {
 }
 
 unsafe fn map_anonymous(at: Span, access: Access, flags: i32) -> Result<usize, Errno> {
+    /// No later change of protection takes it away.
+    const PROT_MTE: i32 = 0x20;
     let flags = (flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as usize;
-    let args = [at.start, at.len, access as usize, flags, usize::MAX, 0];
+    let access = access as usize | tags::if_on(PROT_MTE) as usize;
+    let args = [at.start, at.len, access, flags, usize::MAX, 0];
     // SAFETY: the caller answers for `flags`.
     unsafe { memory_call(libc::SYS_mmap, args) }
 }

@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_void};
 use core::ptr;
 
 use super::pages::{self, Access, Span};
-use super::{sandbox, syscall, task};
+use super::{sandbox, syscall, tags, task};
 
 pub(crate) type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
@@ -35,11 +35,13 @@ impl Action {
 
     /// An action that runs `handler` on the stack, and with the mask, that this one asks for.
     pub fn redirected(mut self, handler: Handler) -> Self {
+        const SA_EXPOSE_TAGBITS: c_int = 0x800;
         if matches!(self.handler, libc::SIG_DFL | libc::SIG_IGN) {
             self = Self::plain();
         }
         self.handler = handler as usize;
         self.flags = self.flags & !bits(libc::SA_RESETHAND) | bits(libc::SA_SIGINFO);
+        self.flags |= bits(tags::if_on(SA_EXPOSE_TAGBITS));
         self
     }
 

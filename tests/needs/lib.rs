@@ -22,6 +22,16 @@ const NEEDS: &[(&str, &str, &str)] = &[
     ),
     ("native", "no emulator", "[ -z \"$GUARDER_TEST_QEMU\" ]"),
     ("keys", "protection keys", "grep -qw ospke /proc/cpuinfo"),
+    (
+        "tags",
+        "memory tags",
+        "{ echo $GUARDER_TEST_QEMU; cat /proc/cpuinfo; } | grep -qwE -e '-cpu max|mte'",
+    ),
+    (
+        "no_tags",
+        "a processor without memory tags",
+        "! { echo $GUARDER_TEST_QEMU; cat /proc/cpuinfo; } | grep -qwE -e '-cpu max|mte'",
+    ),
     ("root", "root", "[ $(id -u) = 0 ]"),
     ("namespaces", "root and namespaces", "unshare -mpf true"),
     (

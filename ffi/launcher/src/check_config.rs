@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::arguments::Request;
 use crate::output::{complain, print, printable};
-use crate::settings::{FILE, LONGEST_FILE, Metadata, Options, Settings};
+use crate::settings::{FILE, LONGEST_FILE, Metadata, Options, Settings, Tagging};
 use crate::status::Setting;
 use crate::{Outcome, launch, program, sys};
 
@@ -48,6 +48,12 @@ pub fn run(request: &Request) -> Outcome {
             "{name}: this machine has no protection key to give; metadata=pkey skipped"
         ));
         (settings.options.metadata, is_sound) = (Metadata::Local, false);
+    }
+    if settings.options.tagging != Tagging::Off && !sys::has_memory_tags() {
+        complain(format_args!(
+            "{name}: this machine has no memory tags; tagging skipped"
+        ));
+        (settings.options.tagging, is_sound) = (Tagging::Off, false);
     }
 
     if request.for_program.is_some() {

@@ -42,6 +42,12 @@ pub fn page_size() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
+pub fn has_memory_tags() -> bool {
+    const HWCAP2_MTE: u64 = 1 << 18;
+    // SAFETY: the call takes no pointer.
+    cfg!(target_arch = "aarch64") && unsafe { libc::getauxval(libc::AT_HWCAP2) } & HWCAP2_MTE != 0
+}
+
 pub fn has_protection_keys() -> bool {
     // SAFETY: the call takes no pointer, and no page is given the key.
     unsafe { libc::syscall(libc::SYS_pkey_alloc, 0, 0) >= 0 }

@@ -53,6 +53,9 @@ pub(crate) enum Purpose {
     Growth,
     /// An extent, with the block right against one of its guards.
     Snug,
+    /// None but the one that it has: a resize that would move it fails.
+    #[allow(dead_code, reason = "only a mode of another processor asks")]
+    Unmoved,
 }
 
 impl Purpose {

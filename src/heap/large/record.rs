@@ -54,6 +54,9 @@ pub(crate) struct Large {
     pub mark: AtomicU8,
     /// Left to another mode. It stays with the record from one block to the next.
     pub attachment: AtomicPtr<()>,
+    /// Left to a third, and stays likewise.
+    #[allow(dead_code, reason = "only a mode of another processor reads it")]
+    pub spare: AtomicU8,
     extent: UnsafeCell<Extent>,
     seal: Cell<u64>,
 }

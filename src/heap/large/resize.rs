@@ -33,7 +33,9 @@ pub(in crate::heap) unsafe fn resize(
                 held.count(local, Passage::Back);
                 return held.hand_out(local, old.start, request);
             }
-            moved = held.outgrow(local, request);
+            if purpose != Purpose::Unmoved {
+                moved = held.outgrow(local, request);
+            }
         }
         let moved = moved.or_else(|| {
             let moved = heap.allocate(cache, request, purpose)?;

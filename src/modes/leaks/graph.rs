@@ -5,6 +5,7 @@ use core::{mem, slice};
 use crate::heap::{Heap, Owner};
 use crate::scan::{Reader, Scanner};
 use crate::sys::pages::Span;
+use crate::sys::tags::untagged;
 use crate::sys::{Errno, Scratch};
 
 #[derive(Clone, Copy)]
@@ -164,6 +165,7 @@ impl<'a> Graph<'a> {
     /// A pointer just past a block leads to it. So does one to any other part of its slot, which may
     /// be all that a thread has that was stopped inside `malloc` or `free`.
     fn follow(&mut self, word: usize) {
+        let word = untagged(word);
         let room = match self.heap.owner(word) {
             Owner::Nobody => return,
             Owner::Slot(slot) => slot.span(),

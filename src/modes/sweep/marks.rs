@@ -8,6 +8,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::heap::slot::{Bag, Slot};
 use crate::heap::{Heap, Owner, Rules};
 use crate::sys::pages::Span;
+use crate::sys::tags::untagged;
 
 /// The mark of what is not held. Rounds take turns with the other two values.
 const NOT_HELD: u8 = 0;
@@ -89,7 +90,7 @@ impl Marks {
     pub fn note(self, heap: &Heap, words: &[usize]) -> usize {
         let mut count = 0;
         for &word in words {
-            let mark = match heap.owner(word) {
+            let mark = match heap.owner(untagged(word)) {
                 Owner::Nobody => continue,
                 Owner::Slot(slot) => self.of_slot(slot),
                 Owner::Large(record) => &record.mark,
@@ -121,5 +122,5 @@ impl Marks {
 }
 
 fn upper_half(word: usize) -> u32 {
-    (word >> 32) as u32
+    (untagged(word) >> 32) as u32
 }

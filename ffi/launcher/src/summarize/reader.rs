@@ -164,7 +164,7 @@ impl Line {
 /// Text outside every JSON object must not hold a report, or the summary is a false all-clear.
 fn sign_of_a_report(text: &str) -> Option<&'static str> {
     static SIGNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-        let kinds = r"((double|invalid|write after|use after) free|heap (over|under)flow|(size|family) mismatch|metadata corruption)";
+        let kinds = r"((double|invalid|write after|use after) free|heap (over|under)flow|(size|family|tag) mismatch|metadata corruption)";
         let start = r#"\{\\*"+version\\*"+: ?\d+, ?\\*"+time\\*"+: ?\\*"+[^"]*"+, ?\\*"+program"#;
         [
             format!(r"guarder: ({kinds} at 0x|\d+ more faults were not shown)"),

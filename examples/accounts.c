@@ -1,4 +1,4 @@
-// A use after free, for the walk through a report in docs/reports.md.
+// A use after free, for the walk through a report in docs/debugging.md.
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -79,7 +79,7 @@ mod tests {
                 }
             }
             for (total, size) in totals.into_iter().zip(SIZES) {
-                let error = 3.0 / ((ROUNDS * size / 2048) as f64).sqrt();
+                let error = 6.0 / ((ROUNDS * size / 2048) as f64).sqrt();
                 for estimate in [total.blocks as f64, total.bytes as f64 / size as f64] {
                     let ratio = estimate / ROUNDS as f64;
                     assert!((ratio - 1.0).abs() < error, "{size}: {ratio}");

@@ -2,7 +2,7 @@
 //!
 //! A program that frees memory for good should get it back at once. One that frees and allocates
 //! by turns should not pay for page faults each time. So the allowance starts small, grows by twice
-//! what was given up and then needed again, and shrinks by an eighth of what is given up.
+//! what was given up and then needed again, and shrinks by a quarter of what is given up.
 
 const LEAST: usize = 512 << 10;
 
@@ -21,7 +21,7 @@ impl<const MOST: usize> Allowance<MOST> {
 
     pub fn note_given_up(&mut self, bytes: usize) {
         self.given_up = MOST.min(self.given_up + bytes);
-        self.earned = self.earned.saturating_sub(bytes / 8);
+        self.earned = self.earned.saturating_sub(bytes / 4);
     }
 
     /// Notes that `bytes` are being taken from the kernel.

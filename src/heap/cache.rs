@@ -16,6 +16,8 @@ use super::{Fault, Heap};
 const BATCH_BYTES: usize = 8 << 10;
 /// A thread adds its count of bytes to the heap's when it has come this far.
 const UNTOLD_BYTES: usize = 16 << 10;
+/// When this many threads have ended and none has begun, what was kept for them goes back.
+const MANY_EXITS: usize = 64;
 
 #[repr(C)]
 pub(crate) struct Cache {
@@ -174,6 +176,7 @@ impl Heap {
     #[inline(never)]
     pub fn take_cache(&self) -> Option<&'static mut Cache> {
         let freed_alone = mem::take(&mut self.common.lock().local.chores.freed_alone);
+        self.shared.exits.store(0, Relaxed);
         let mut caches = self.shared.caches.lock();
         let (seed, idle, number) = (caches.seeder.bytes(), caches.idle.pop(), caches.made);
         caches.made += usize::from(idle.is_none());
@@ -192,6 +195,10 @@ impl Heap {
     pub fn retire_cache(&self, cache: &'static mut Cache) -> Faults {
         cache.empty_lists(self);
         cache.do_chores(self);
+        let exits = self.shared.exits.fetch_add(1, Relaxed) + 1;
+        if exits.is_multiple_of(MANY_EXITS) && !self.shared.keeps_pages.load(Relaxed) {
+            self.empty_pools(&mut cache.local);
+        }
         let faults = mem::take(&mut cache.local.faults);
         if let Some(room) = self.shared.caches.lock().idle.make_room(self.arena) {
             room.put(cache);

@@ -94,6 +94,8 @@ struct Shared {
     caches: Lock<Caches>,
     /// The bytes of the slots that have left their pools, as far as threads have told.
     bytes_out: CachePadded<AtomicIsize>,
+    /// How many threads have ended since one began.
+    exits: AtomicUsize,
     /// The tick from which a trim empties the pools again.
     next_trim: AtomicUsize,
     /// Whether the program has asked that no page go back to the kernel unbidden.
@@ -109,6 +111,8 @@ impl Heap {
         seams: Seams,
         mut random: Random,
     ) -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        slot::avx2::detect();
         if options.huge_pages {
             arena.prefer_huge_pages();
         }
@@ -134,6 +138,7 @@ impl Heap {
                 bags: Table::default(),
                 caches: Lock::new(Caches::new(random)),
                 bytes_out: CachePadded::default(),
+                exits: AtomicUsize::new(0),
                 next_trim: AtomicUsize::new(0),
                 keeps_pages: AtomicBool::new(false),
                 has_partitions: AtomicBool::new(false),

@@ -41,8 +41,7 @@ impl Heap {
         let mut any = self.release(local, Urge::Pages);
         if any || now >= self.shared.next_trim.load(Relaxed) {
             (self.shared.next_trim).store(now + TICKS_BETWEEN_TRIMS, Relaxed);
-            (self.shards.all.iter()).for_each(|shard| shard.lock().drain(self, local, false));
-            any |= self.release(local, Urge::Pages);
+            any |= self.empty_pools(local);
             for bag in self.bags() {
                 any |= Bins::lock(self, bag.key.class).discard_pages(local, bag, true);
             }
@@ -54,6 +53,12 @@ impl Heap {
     pub fn trim_bag(&self, local: &mut Local, bag: &'static Bag) -> bool {
         !self.shared.keeps_pages.load(Relaxed)
             && Bins::lock(self, bag.key.class).discard_pages(local, bag, true)
+    }
+
+    /// Gives back the pages of all but the slots that still wait. False if there were none.
+    pub(super) fn empty_pools(&self, local: &mut Local) -> bool {
+        (self.shards.all.iter()).for_each(|shard| shard.lock().drain(self, local, false));
+        self.release(local, Urge::Pages)
     }
 
     fn release(&self, local: &mut Local, urge: Urge) -> bool {

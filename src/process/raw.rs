@@ -128,17 +128,40 @@ unsafe fn free_any(block: *mut u8, claim: Claim) {
 #[inline(never)]
 pub unsafe fn resize(block: *mut u8, claim: Claim, request: Request) -> Option<NonNull<u8>> {
     let runtime = start::runtime(&BASE)?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match runtime.takes_stacks {
+            true => resize_and_record(runtime, block, claim, request),
+            false => resize_in(runtime, block, claim, request),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn resize_in(
+    runtime: &'static Runtime,
+    block: *mut u8,
+    claim: Claim,
+    request: Request,
+) -> Option<NonNull<u8>> {
     // SAFETY: as in `allocate_in`, and the caller's promise.
-    let resize = || unsafe {
+    unsafe {
         thread::with_cache(runtime, |cache| {
             runtime.resize(cache, block as usize, claim, request)
         })
-    };
-    if !runtime.takes_stacks {
-        return resize();
     }
+}
+
+#[inline(never)]
+unsafe fn resize_and_record(
+    runtime: &'static Runtime,
+    block: *mut u8,
+    claim: Claim,
+    request: Request,
+) -> Option<NonNull<u8>> {
     let sample = note_old_block(runtime, block);
-    let Some(resized) = resize() else {
+    // SAFETY: the caller's promise.
+    let Some(resized) = (unsafe { resize_in(runtime, block, claim, request) }) else {
         profile::after_failing_to_resize(runtime, block, sample);
         return None;
     };

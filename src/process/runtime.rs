@@ -312,7 +312,7 @@ impl Runtime {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn do_chores(&self, cache: &mut Cache) {
         cache.do_chores(&self.heap);
         self.sweeper

@@ -10,34 +10,40 @@ use crate::heap::cache::Local;
 use crate::heap::crypto::Random;
 use crate::heap::slot::{Bag, PoolKey, Slot, State, bytes};
 use crate::heap::space::{Cover, Entry};
+use crate::sys::apart;
 use crate::sys::pages::{self, Span};
 
 impl Bins<'_> {
     /// Maps a former bag of `key` where it was, or else a new one. A former bag keeps its states, so a
     /// write through a stale pointer is still noticed.
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn map_bag(&mut self, local: &mut Local, key: PoolKey) -> Option<&'static Bag> {
-        let bag = loop {
-            let Some(bag) = self.stripe.bins.get_mut(key.packed())?[Tier::Unmapped as usize].first
-            else {
-                break self.new_bag(&mut local.random, key)?;
-            };
+        let bag = self
+            .map_again(key)?
+            .or_else(|| self.new_bag(&mut local.random, key))?;
+        let entry = Entry::new(bag, Entry::BAG | Entry::IN_REGION | key.class.index());
+        // SAFETY: the span has just been mapped for the bag, and the entry says what its record is.
+        apart(|| unsafe {
+            bag.set_mapped(true);
+            self.heap.regions().assign(bag.span(), entry);
+        });
+        Some(bag)
+    }
+
+    /// `None` if the kernel refuses, and `Some(None)` if there is no former bag.
+    #[inline(never)]
+    fn map_again(&mut self, key: PoolKey) -> Option<Option<&'static Bag>> {
+        while let Some(bag) = self.stripe.bins.get_mut(key.packed())?[Tier::Unmapped as usize].first
+        {
             let is_mapped = self.heap.regions().map_again(bag.span())?;
             // If the program has mapped something there, the bag is forgotten.
             // SAFETY: the bag is in one of these bins.
             self.file(bag, unsafe { Listing::of(bag) }, Tier::Full);
             if is_mapped {
-                break bag;
+                return Some(Some(bag));
             }
-        };
-        let entry = Entry::new(bag, Entry::BAG | Entry::IN_REGION | key.class.index());
-        // SAFETY: the span has just been mapped for the bag, and the entry says what its record is.
-        unsafe {
-            bag.set_mapped(true);
-            self.heap.regions().assign(bag.span(), entry);
         }
-        Some(bag)
+        Some(None)
     }
 
     #[inline(never)]
@@ -103,8 +109,9 @@ unsafe fn lay_out(heap: &Heap, bag: &'static Bag, random: &mut Random) -> usize 
         // SAFETY: as just asked.
         unsafe { bag.add_guard(whole, page) };
     } else if class.slot_size() < 3 * page {
-        let chosen = whole.pages(page).filter(|_| random.below(1 << 16) < ratio);
-        chosen.for_each(guard);
+        // Each guard wastes the resident parts of the two slots that it cuts, so it is as long as one.
+        let places = whole.pages(page << usize::from(class.slot_size() > page));
+        (places.filter(|_| random.below(1 << 16) < ratio)).for_each(guard);
     } else {
         // A whole slot becomes a guard, or the bag would have hardly a slot left.
         let share = whole.len / (whole.len / class.slot_size());

@@ -132,6 +132,7 @@ impl Held<'_> {
     }
 }
 
+#[inline(never)]
 pub(super) fn new_record(heap: &Heap) -> Option<Held<'_>> {
     let (_lock, records) = (Idle::lock(heap), heap.large_records());
     // SAFETY: records are added only under the lock.

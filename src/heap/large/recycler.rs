@@ -30,8 +30,13 @@ impl<'a> Held<'a> {
     ///
     /// # Safety
     /// Nothing relies on the pages staying where they are, and `len` is not their length.
-    pub unsafe fn move_pages(&mut self, local: &mut Local, len: usize) -> Option<Self> {
-        let request = Request::new(len).within(self.partition);
+    pub unsafe fn move_pages(
+        &mut self,
+        local: &mut Local,
+        len: usize,
+        align: usize,
+    ) -> Option<Self> {
+        let request = Request::new(len).aligned(align).within(self.partition);
         let mut plan = Plan::new(self.heap, local, request, Purpose::Growth);
         (self.can_move() && !plan.is_pinned).then_some(())?;
         // The mapping takes the place of the old one, so there is no need to ask for it.
@@ -67,7 +72,7 @@ impl<'a> Held<'a> {
         // SAFETY: the caller's promise. Pages that have moved are plain.
         unsafe {
             // One page more or fewer, by turns.
-            let mut heir = self.move_pages(local, len ^ heap.page)?;
+            let mut heir = self.move_pages(local, len ^ heap.page, 1)?;
             heir.erase(heap);
             let mut idle = Idle::lock(heap);
             let Some(vacancy) = idle.ready.iter().position(Option::is_none) else {

@@ -93,7 +93,7 @@ impl Held<'_> {
         let len = Some(mapped_len(size, page)).filter(|&len| len > self.mapped.len)?;
         // SAFETY: both extents are held, and the old canary moves along with the block.
         unsafe {
-            let mut heir = self.move_pages(local, len)?;
+            let mut heir = self.move_pages(local, len, request.align())?;
             let start = heir.open.start + old.start % page;
             bytes::wipe_used_pages(Span::between(start + old.size, heir.open.end()));
             // Valgrind has to be told that the new pages are accessible. And since there is no way

@@ -12,6 +12,8 @@ use core::arch::asm;
 use core::arch::x86_64::*;
 use core::hint::select_unpredictable;
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2;
 use crate::sys::{self, pages::Span};
 
 const LEAST_PAGE: usize = 4096;
@@ -89,31 +91,6 @@ fn is_zero_vector(bits: __m128i) -> bool {
     unsafe { _mm_cvtsi128_si64(_mm_packs_epi16(bits, bits)) == 0 }
 }
 
-/// As `is_zero_or_empty`, but twice as quick for a long span where the processor has AVX2.
-#[inline(never)]
-pub(crate) unsafe fn is_zero_long(span: Span) -> bool {
-    #[cfg(target_arch = "x86_64")]
-    {
-        cpufeatures::new!(has_avx2, "avx2");
-        if span.len > 256 && has_avx2::get() {
-            let differing: u8;
-            // SAFETY: the last 128 bytes are read first, and the loop stops before them or within them.
-            unsafe {
-                asm!("vpxor xmm0, xmm0, xmm0", "vpxor xmm1, xmm1, xmm1", "mov rax, rsi",
-                    "2:", "vpor ymm0, ymm0, [rax]", "vpor ymm1, ymm1, [rax + 32]",
-                    "vpor ymm0, ymm0, [rax + 64]", "vpor ymm1, ymm1, [rax + 96]",
-                    "mov rax, rdi", "sub rdi, -128", "cmp rax, rsi", "jb 2b",
-                    "vpor ymm0, ymm0, ymm1", "vptest ymm0, ymm0", "setnz al", "vzeroupper",
-                    in("rdi") span.start, in("rsi") span.end() - 128, lateout("al") differing,
-                    clobber_abi("C"), options(nostack, readonly));
-            }
-            return differing == 0;
-        }
-    }
-    // SAFETY: the caller vouches for the span.
-    unsafe { is_zero_or_empty(span) }
-}
-
 /// `span` is not empty.
 #[inline(always)]
 pub(crate) unsafe fn is_zero(span: Span) -> bool {
@@ -124,11 +101,14 @@ pub(crate) unsafe fn is_zero(span: Span) -> bool {
 /// Whether `len` bytes, and at least 16, are zero at each of `starts`.
 #[inline(always)]
 pub(crate) unsafe fn are_zero(starts: &[usize], len: usize) -> bool {
-    let spans = starts.iter().map(|&start| Span { start, len });
+    let mut spans = starts.iter().map(|&start| Span { start, len });
     // SAFETY: the caller vouches for the spans.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         {
+            if avx2::is_suitable(len) {
+                return spans.all(|span| avx2::is_zero(span));
+            }
             let mut bits = _mm_setzero_si128();
             for span in spans {
                 for_pieces!(span, r"orps {bits}, [{0} + \at]", bits = inout(xmm_reg) bits,
@@ -137,7 +117,7 @@ pub(crate) unsafe fn are_zero(starts: &[usize], len: usize) -> bool {
             is_zero_vector(bits)
         }
         #[cfg(target_arch = "aarch64")]
-        { spans }.all(|span| is_filled(span, 0))
+        spans.all(|span| is_filled(span, 0))
     }
 }
 
@@ -147,7 +127,11 @@ pub(crate) unsafe fn wipe(span: Span) {
     // SAFETY: the caller vouches for the span.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        for_pieces!(span, r"movaps [{0} + \at], {zero}", zero = in(xmm_reg) _mm_setzero_si128(), options(nostack));
+        match avx2::is_suitable(span.len) {
+            true => avx2::wipe(span),
+            false => for_pieces!(span, r"movaps [{0} + \at], {zero}",
+                zero = in(xmm_reg) _mm_setzero_si128(), options(nostack)),
+        }
         #[cfg(target_arch = "aarch64")]
         fill(span, 0);
     }
@@ -196,7 +180,7 @@ pub(crate) unsafe fn is_any_zero(span: Span) -> bool {
             return zero(span.start, span.end());
         }
         (middle.start == span.start || is_zero_from(span.start % 16, middle.start))
-            && is_zero_long(middle)
+            && is_zero_or_empty(middle)
             && zero(middle.end(), span.end())
     }
 }

@@ -155,17 +155,6 @@ impl<'a> Checks<'a> {
         }
     }
 
-    #[inline(always)]
-    unsafe fn is_zero(self, span: Span) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.big {
-                true => bytes::is_zero_long(span),
-                false => bytes::is_zero_or_empty(span),
-            }
-        }
-    }
-
     /// Detects a change to the canary or the byte before the block. Misses reads.
     #[inline(always)]
     unsafe fn edges_are_intact(self, block: Block, tag: Tag) -> bool {
@@ -195,7 +184,8 @@ impl<'a> Checks<'a> {
                 && (!(self.canary && self.wipe)
                     || (bytes::is_zero_from(state.size_bits(), after.start)
                         && (slot.class.is_tiny()
-                            || (self.is_zero(rest(slot.start, before)) && self.is_zero(after)))))
+                            || (bytes::is_zero_or_empty(rest(slot.start, before))
+                                && bytes::is_zero_or_empty(after)))))
         }
     }
 
@@ -332,12 +322,7 @@ impl<'a> Checks<'a> {
         // SAFETY: every read is inside the slot.
         unsafe {
             let Some(Mark { span, value }) = mark else {
-                return !self.wipe
-                    || if self.big {
-                        bytes::is_zero_long(slot)
-                    } else {
-                        bytes::is_zero(slot)
-                    };
+                return !self.wipe || bytes::is_zero(slot);
             };
             if self.big && depth == Depth::Glance {
                 return bytes::is_filled(
@@ -394,7 +379,7 @@ impl<'a> Checks<'a> {
     pub unsafe fn examine_zeroes(span: Span, block: Block) -> Option<Fault> {
         // SAFETY: the caller vouches for the span.
         unsafe {
-            if bytes::is_zero_long(span) {
+            if bytes::is_zero_or_empty(span) {
                 return None;
             }
             let changed = changes(span.start..span.end(), |_| 0)?;

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
 mod bag;
 pub(crate) mod bytes;
 mod checks;

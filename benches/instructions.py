@@ -18,8 +18,8 @@ from harness.allocators import Allocator
 PAIRS = 100_000
 LOOPS = ["pair", "churn"]
 CEILINGS: dict[str, dict[str, int]] = {
-    "default": {"pair": 325, "churn": 385},
-    "fast": {"pair": 355, "churn": 375},
+    "default": {"pair": 325, "churn": 380},
+    "fast": {"pair": 290, "churn": 335},
 }
 
 

@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use super::bins::Supply;
 use super::cache::{Cache, Local};
 use super::slot::Slot;
-use super::{Block, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request, large, slots};
+use super::{Block, Expected, Fault, FaultKind, Heap, Owner, Purpose, Request, large, slots};
 use crate::sys::{apart, pages};
 
 /// No address space is this large, and sums of smaller sizes cannot overflow.
@@ -95,19 +95,20 @@ impl Heap {
     /// # Safety
     /// If `address` is a live block, the caller gives it up.
     #[inline]
-    pub unsafe fn free(&self, cache: &mut Cache, address: usize, claim: Claim) {
+    pub unsafe fn free(&self, cache: &mut Cache, address: usize, expected: Expected) {
         // SAFETY: the caller's promise.
         unsafe {
             match self.owner(address) {
                 Owner::Nobody => self.refuse(&mut cache.local, None, address),
                 Owner::Slot(slot) => {
-                    if let Some(live) = slots::take(self, &mut cache.local, slot, (address, claim))
+                    if let Some(live) =
+                        slots::take(self, &mut cache.local, slot, (address, expected))
                     {
                         slots::free(self, cache, live);
                     }
                 }
                 Owner::Large(record) => {
-                    large::free(self, &mut cache.local, record, (address, claim))
+                    large::free(self, &mut cache.local, record, (address, expected))
                 }
             }
         }
@@ -121,7 +122,7 @@ impl Heap {
     pub unsafe fn resize(
         &self,
         cache: &mut Cache,
-        (address, claim): (usize, Claim),
+        (address, expected): (usize, Expected),
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
@@ -135,12 +136,12 @@ impl Heap {
                 let request = request.at_most(ABSURD);
                 // SAFETY: the caller's promise.
                 return unsafe {
-                    large::resize(self, cache, (record, (address, claim)), request, purpose)
+                    large::resize(self, cache, (record, (address, expected)), request, purpose)
                 };
             }
         };
         // SAFETY: the caller's promise.
-        unsafe { self.resize_slot(cache, slot, (address, claim), request, purpose) }
+        unsafe { self.resize_slot(cache, slot, (address, expected), request, purpose) }
     }
 
     #[inline(never)]
@@ -148,14 +149,14 @@ impl Heap {
         &self,
         cache: &mut Cache,
         slot: Slot,
-        (address, claim): (usize, Claim),
+        (address, expected): (usize, Expected),
         request: Request,
         purpose: Purpose,
     ) -> Option<NonNull<u8>> {
-        let claimed = (address, claim);
+        let given = (address, expected);
         // SAFETY: the caller's promise. The new block is another, of that size.
         unsafe {
-            let old = match slots::resize(self, &mut cache.local, slot, claimed, request.size)? {
+            let old = match slots::resize(self, &mut cache.local, slot, given, request.size)? {
                 Ok(block) => return Some(block),
                 Err(old) => old,
             };
@@ -163,13 +164,13 @@ impl Heap {
             let moved = self.allocate(cache, request, purpose.after(old, request))?;
             // It was given back meanwhile, since holding it would take stack from the deepest call.
             let is_moved = apart(|| {
-                let live = slots::take(self, &mut cache.local, slot, claimed)?;
+                let live = slots::take(self, &mut cache.local, slot, given)?;
                 live.copy_to(moved, request.size);
                 slots::free(self, cache, live);
                 Some(moved)
             });
             if is_moved.is_none() {
-                apart(|| self.free(cache, moved.addr().get(), Claim::MALLOC));
+                apart(|| self.free(cache, moved.addr().get(), Expected::MALLOC));
             }
             is_moved
         }

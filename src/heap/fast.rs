@@ -11,7 +11,7 @@ use core::ptr::NonNull;
 
 use super::class::{ALIGN, SizeClass};
 use super::slot::{Checks, Live, Ready, Slot, Witness};
-use super::{Cache, Claim, Heap, Request, inspect};
+use super::{Cache, Expected, Heap, Request, inspect};
 use crate::sys::pages::round_down;
 use crate::sys::prefetch;
 
@@ -77,7 +77,7 @@ pub(crate) unsafe fn allocate(
 pub(crate) unsafe fn free(
     (heap, cache): (&Heap, &mut Cache),
     reach: Reach,
-    (address, claim): (usize, Claim),
+    (address, expected): (usize, Expected),
     witness: &impl Witness,
 ) -> Option<()> {
     let entry = heap.map.find(address)?;
@@ -99,7 +99,8 @@ pub(crate) unsafe fn free(
                 let slot = Slot::of_block(entry, class, address)?;
                 prefetch(slot.span().end() - 1);
                 witness.foresee(slot);
-                let vacant = Live::take_if_sound(checks, slot, address, claim)?.take_back(witness);
+                let vacant =
+                    Live::take_if_sound(checks, slot, address, expected)?.take_back(witness);
                 if reach == Reach::Any && heap.options.check_at_free {
                     inspect::inspect_neighbours(heap, &mut cache.local, checks, &vacant);
                 }
@@ -115,7 +116,7 @@ pub(crate) unsafe fn free(
 pub(crate) unsafe fn resize(
     (heap, cache): (&Heap, &mut Cache),
     reach: Reach,
-    (address, claim): (usize, Claim),
+    (address, expected): (usize, Expected),
     size: usize,
 ) -> Option<NonNull<u8>> {
     let entry = heap.map.find(address)?;
@@ -127,7 +128,7 @@ pub(crate) unsafe fn resize(
             Slot::of_block(entry, class, address)?,
             heap.usual_checks(class),
         );
-        let live = match Live::take_if_sound(checks, slot, address, claim)?.resize(size, &()) {
+        let live = match Live::take_if_sound(checks, slot, address, expected)?.resize(size, &()) {
             Ok(block) => return Some(block),
             Err(live) => live,
         };

@@ -53,7 +53,7 @@ pub(crate) use self::exchange::readmit;
 pub(crate) use self::large::{Large, Phase, Purpose};
 pub(crate) use self::lookup::Owner;
 pub(crate) use self::pool::Shape;
-pub use self::request::{Claim, Request};
+pub use self::request::{Expected, Request};
 pub(crate) use self::seams::{Auditor, Gate, Passage, Rules, Seams};
 use self::slot::{Bag, Checks};
 use self::space::{AddressMap, Arena, Guards, Regions, Table};

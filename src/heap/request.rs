@@ -20,7 +20,7 @@ pub struct Request {
 }
 
 // Passed in registers, so that an entry point's constants reach the code that they decide.
-const _: () = assert!(size_of::<Request>() == 16 && size_of::<Claim>() == 16);
+const _: () = assert!(size_of::<Request>() == 16 && size_of::<Expected>() == 16);
 
 impl Request {
     /// As `malloc` asks.
@@ -86,13 +86,13 @@ impl Request {
 /// What a program says of a block as it frees or resizes it.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Claim {
+pub struct Expected {
     pub(super) family: Family,
     size: usize,
     relation: Relation,
 }
 
-/// How a claimed size stands to the block's.
+/// How a stated size stands to the block's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Relation {
     Unstated,
@@ -100,7 +100,7 @@ enum Relation {
     Exact,
 }
 
-impl Claim {
+impl Expected {
     /// What `free` says.
     pub const MALLOC: Self = Self::new(Family::Malloc);
 
@@ -140,9 +140,9 @@ impl Claim {
         (self.relation != Relation::Unstated).then_some(self.size)
     }
 
-    /// Whether no setting could object to the claimed size.
+    /// Whether no setting could object to the stated size.
     pub(super) fn agrees_with(self, size: usize) -> bool {
-        self.size().is_none_or(|claimed| claimed == size)
+        self.size().is_none_or(|stated| stated == size)
     }
 
     /// What is wrong with saying this of `block`, which is in use.
@@ -152,10 +152,10 @@ impl Claim {
         if strict && !is_of_family {
             return Some(fault(FaultKind::FamilyMismatch));
         }
-        let (claimed, exact) = (self.size()?, strict || self.relation == Relation::Exact);
-        let wrong = claimed > block.size || (claimed < block.size && exact);
+        let (stated, exact) = (self.size()?, strict || self.relation == Relation::Exact);
+        let wrong = stated > block.size || (stated < block.size && exact);
         wrong.then(|| Fault {
-            claimed_size: Some(claimed),
+            claimed_size: Some(stated),
             ..fault(FaultKind::SizeMismatch)
         })
     }

@@ -9,7 +9,7 @@ use super::bins::{Bins, Supply};
 use super::cache::{Cache, Local};
 use super::class::{ALIGN, MAX_OFFSET, MAX_SMALL, SizeClass, margins};
 use super::slot::{Checks, Depth, Live, PoolKey, Ready, Slot};
-use super::{Block, Claim, Fault, FaultKind, Heap, Request, inspect};
+use super::{Block, Expected, Fault, FaultKind, Heap, Request, inspect};
 use crate::settings::OnError;
 use crate::sys::pages::round_up;
 
@@ -131,7 +131,7 @@ pub(super) unsafe fn take<'a>(
     heap: &'a Heap,
     local: &mut Local,
     slot: Slot,
-    (address, claim): (usize, Claim),
+    (address, expected): (usize, Expected),
 ) -> Option<Live<'a>> {
     loop {
         let state = slot.state().load();
@@ -143,8 +143,8 @@ pub(super) unsafe fn take<'a>(
             drop(Bins::lock(heap, slot.class()));
             continue;
         }
-        let is_of_family = state.is_damaged() || state.is_live(claim.family);
-        if let Some(fault) = claim.objection(block, is_of_family, heap.options.strict_delete) {
+        let is_of_family = state.is_damaged() || state.is_live(expected.family);
+        if let Some(fault) = expected.objection(block, is_of_family, heap.options.strict_delete) {
             heap.record(local, fault);
             return None;
         }
@@ -176,11 +176,11 @@ pub(super) unsafe fn resize(
     heap: &Heap,
     local: &mut Local,
     slot: Slot,
-    claimed: (usize, Claim),
+    given: (usize, Expected),
     size: usize,
 ) -> Option<Result<NonNull<u8>, Block>> {
     // SAFETY: the caller's promise.
-    let live = unsafe { take(heap, local, slot, claimed) }?;
+    let live = unsafe { take(heap, local, slot, given) }?;
     Some(live.resize(size, &heap.seams).map_err(Live::restore))
 }
 

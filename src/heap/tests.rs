@@ -44,7 +44,7 @@ impl Program {
     fn free(&mut self, blocks: &[usize]) {
         for &block in blocks {
             // SAFETY: a test uses a freed block only to commit the bug that it is about.
-            unsafe { self.heap.free(self.cache, block, Claim::MALLOC) };
+            unsafe { self.heap.free(self.cache, block, Expected::MALLOC) };
         }
     }
 

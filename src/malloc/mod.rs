@@ -18,7 +18,7 @@ use core::arch::asm;
 use core::ffi::{c_int, c_void};
 use core::ptr::NonNull;
 
-use crate::raw::{self, Claim, Request, fast};
+use crate::raw::{self, Expected, Request, fast};
 
 /// What C promises of every block.
 pub(crate) const ORDINARY_ALIGNMENT: usize = 16;
@@ -61,7 +61,7 @@ extern "C" fn calloc(count: usize, each: usize) -> *mut c_void {
 #[unsafe(link_section = "guarder_entry")]
 unsafe extern "C" fn free(block: *mut c_void) {
     // SAFETY: the caller gives the block up.
-    unsafe { fast::free(block.cast(), Claim::MALLOC).unwrap_or_else(|| slow::free(block)) }
+    unsafe { fast::free(block.cast(), Expected::MALLOC).unwrap_or_else(|| slow::free(block)) }
 }
 
 #[unsafe(no_mangle)]
@@ -71,7 +71,7 @@ unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
     unsafe {
         match block.is_null() {
             true => allocate(size),
-            false => match fast::resize(block.cast(), Claim::MALLOC, size) {
+            false => match fast::resize(block.cast(), Expected::MALLOC, size) {
                 Some(block) => block.as_ptr().cast(),
                 None => slow::realloc(block, size),
             },

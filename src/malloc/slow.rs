@@ -8,7 +8,7 @@ use core::hint::black_box;
 use core::ptr::{self, NonNull};
 
 use super::{ORDINARY_ALIGNMENT, system};
-use crate::raw::{self, Caller, Claim, Request};
+use crate::raw::{self, Caller, Expected, Request};
 
 #[cold]
 pub(super) fn fail(error: c_int) -> *mut c_void {
@@ -71,14 +71,14 @@ fn page_size() -> usize {
 /// # Safety
 /// The block is null, or the caller's to give up.
 #[inline(always)]
-unsafe fn release(block: *mut c_void, claim: Claim) {
+unsafe fn release(block: *mut c_void, expected: Expected) {
     if block.is_null() {
         return;
     }
     // SAFETY: the caller's promise; one allocator serves the whole run.
     unsafe {
         match system::get() {
-            None => raw::free(block.cast(), claim),
+            None => raw::free(block.cast(), expected),
             Some(system) => (system.free)(block),
         }
     }
@@ -89,7 +89,7 @@ unsafe fn release(block: *mut c_void, claim: Claim) {
 #[inline(never)]
 pub(super) unsafe extern "C" fn free(block: *mut c_void) {
     // SAFETY: the caller's promise.
-    unsafe { release(block, Claim::MALLOC) }
+    unsafe { release(block, Expected::MALLOC) }
 }
 
 /// # Safety
@@ -99,7 +99,7 @@ pub(super) unsafe fn free_sized(block: *mut c_void, size: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         if system::free_arrives_here(bound_free as *const ()) {
-            release(block, Claim::MALLOC.exactly(size));
+            release(block, Expected::MALLOC.exactly(size));
         } else {
             bound_free(block);
         }
@@ -118,7 +118,11 @@ pub(super) unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut
             free(block);
             ptr::null_mut()
         } else {
-            or_out_of_memory(raw::resize(block.cast(), Claim::MALLOC, Request::new(size)))
+            or_out_of_memory(raw::resize(
+                block.cast(),
+                Expected::MALLOC,
+                Request::new(size),
+            ))
         }
     }
 }

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use crate::heap::slot::Family;
-use crate::heap::{Claim, Request};
+use crate::heap::{Expected, Request};
 use crate::sys::pages::{self, Span};
 
 /// Longer blocks are never filled, since that would leave no time for anything else.
@@ -34,12 +34,12 @@ impl Owned {
     }
 
     /// What `free` says for one block in two, and otherwise what Rust or a sized `delete` says.
-    pub fn claim(&self) -> Claim {
-        let claim = Claim::new(self.family);
+    pub fn expected(&self) -> Expected {
+        let expected = Expected::new(self.family);
         match self.filler % 4 {
-            0 => claim.exactly(self.size()),
-            1 => claim.at_most(self.size()),
-            _ => claim,
+            0 => expected.exactly(self.size()),
+            1 => expected.at_most(self.size()),
+            _ => expected,
         }
     }
 

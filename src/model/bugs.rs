@@ -9,7 +9,7 @@ use super::script::{Bug, FAMILIES};
 use crate::diagnose::{Fault, FaultKind};
 use crate::heap::class::footprint;
 use crate::heap::slot::History;
-use crate::heap::{Claim, Owner, Phase, Request};
+use crate::heap::{Expected, Owner, Phase, Request};
 use crate::sys::pages::{is_readable, page_size};
 
 /// The stray writes so far. One at a time is unreported, so that each report has one cause.
@@ -84,20 +84,20 @@ impl Program<'_> {
                 if !self.ends.contains_key(&address) {
                     self.misuse(
                         address,
-                        block.claim(),
+                        block.expected(),
                         detail,
                         &not_a_block[is_known.into()..],
                     );
                 }
             }
             Bug::WrongSize => {
-                let claim = Claim::new(block.family);
-                let claim = match detail % 3 {
-                    0 => claim.exactly(size ^ (1 << (detail / 3 % 40))),
-                    1 if options.strict_delete && size > 0 => claim.at_most(detail % size),
-                    _ => claim.at_most(size + 1 + detail / 3),
+                let expected = Expected::new(block.family);
+                let expected = match detail % 3 {
+                    0 => expected.exactly(size ^ (1 << (detail / 3 % 40))),
+                    1 if options.strict_delete && size > 0 => expected.at_most(detail % size),
+                    _ => expected.at_most(size + 1 + detail / 3),
                 };
-                self.misuse(start, claim, detail, &[FaultKind::SizeMismatch]);
+                self.misuse(start, expected, detail, &[FaultKind::SizeMismatch]);
             }
             Bug::WrongFamily => {
                 let (family, state) = (FAMILIES[detail % 3], self.state_of(&block));
@@ -105,7 +105,7 @@ impl Program<'_> {
                 {
                     self.misuse(
                         start,
-                        Claim::new(family),
+                        Expected::new(family),
                         detail,
                         &[FaultKind::FamilyMismatch],
                     );
@@ -178,10 +178,10 @@ impl Program<'_> {
     }
 
     /// Frees or resizes `address`, which must be refused as one of `kinds`.
-    fn misuse(&mut self, address: usize, claim: Claim, detail: usize, kinds: &[FaultKind]) {
+    fn misuse(&mut self, address: usize, expected: Expected, detail: usize, kinds: &[FaultKind]) {
         let (served, mut faults) = match detail & 64 {
-            0 => (None, self.call_free(address, claim)),
-            _ => self.call_resize(address, claim, Request::new(detail >> 12)),
+            0 => (None, self.call_free(address, expected)),
+            _ => self.call_resize(address, expected, Request::new(detail >> 12)),
         };
         assert_eq!(served, None);
         let is_expected = |fault: &Fault| kinds.contains(&fault.kind) && fault.address == address;

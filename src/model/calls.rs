@@ -5,7 +5,7 @@ use std::boxed::Box;
 use std::vec::Vec;
 
 use crate::heap::class::ALIGN;
-use crate::heap::{Cache, Claim, Fault, Faults, Request, fast};
+use crate::heap::{Cache, Expected, Fault, Faults, Request, fast};
 use crate::process::runtime::{Runtime, Unlocked};
 use crate::settings::Options;
 
@@ -39,19 +39,20 @@ pub(super) unsafe fn resize(
     runtime: &Runtime,
     cache: &mut Cache,
     address: usize,
-    claim: Claim,
+    expected: Expected,
     request: Request,
 ) -> Option<NonNull<u8>> {
     let (heap, mut block) = (&runtime.heap, None);
     // SAFETY: the checks are the heap's, and the caller's promise.
     unsafe {
         if heap.has_usual_checks && runtime.server.is_none() && request.align() == ALIGN {
-            let resize = |reach| fast::resize((heap, cache), reach, (address, claim), request.size);
+            let resize =
+                |reach| fast::resize((heap, cache), reach, (address, expected), request.size);
             block = [fast::Reach::Tiny, fast::Reach::Offset]
                 .into_iter()
                 .find_map(resize);
         }
-        block.or_else(|| runtime.resize(cache, address, claim, request))
+        block.or_else(|| runtime.resize(cache, address, expected, request))
     }
 }
 

@@ -13,7 +13,7 @@ use super::calls::{self, Process};
 use super::kernel::{Kernel, Quirks};
 use crate::heap::class::BIG_SLOT;
 use crate::heap::crypto::Random;
-use crate::heap::{Cache, Claim, Request};
+use crate::heap::{Cache, Expected, Request};
 use crate::settings::Options;
 use crate::sys::pages::page_size;
 
@@ -74,7 +74,11 @@ impl Program<'_> {
     fn free(&mut self) -> Option<()> {
         let start = self.disown()?.start;
         // SAFETY: the block is given up.
-        unsafe { self.process.runtime.free(self.cache, start, Claim::MALLOC) };
+        unsafe {
+            self.process
+                .runtime
+                .free(self.cache, start, Expected::MALLOC)
+        };
         Some(())
     }
 
@@ -97,7 +101,7 @@ impl Program<'_> {
             {
                 // SAFETY: the block is given up.
                 let new = unsafe {
-                    calls::resize(runtime, self.cache, old.start, Claim::MALLOC, request)
+                    calls::resize(runtime, self.cache, old.start, Expected::MALLOC, request)
                 };
                 self.adopt(new.unwrap().addr().get(), size, old.touched.min(size));
             } else if kind > 0 {

@@ -13,7 +13,7 @@ use crate::diagnose::Fault;
 use crate::heap::class::ALIGN;
 use crate::heap::slot::Family;
 use crate::heap::space::GRANULE;
-use crate::heap::{Cache, Claim, Heap, Owner, Request};
+use crate::heap::{Cache, Expected, Heap, Owner, Request};
 use crate::process::runtime::Runtime;
 use crate::settings::{Quarantine, Wipe};
 use crate::sys::pages::is_readable;
@@ -249,7 +249,7 @@ impl<'a> Program<'a> {
     pub fn free(&mut self, index: usize) {
         let block = self.disown(index);
         self.note_freed(block);
-        let faults = self.call_free(block.start, block.claim());
+        let faults = self.call_free(block.start, block.expected());
         self.damage.account_for(faults);
         self.assert_edges_were_checked(&block);
         // A slot's mark may have taken the place of one word, but not of two.
@@ -309,7 +309,7 @@ impl<'a> Program<'a> {
         }
         let old = self.disown(index);
         let request = Request::new(size).aligned(old.request.align());
-        let (served, faults) = self.call_resize(old.start, old.claim(), request);
+        let (served, faults) = self.call_resize(old.start, old.expected(), request);
         self.damage.account_for(faults);
         self.assert_edges_were_checked(&old);
         let Some(start) = self.expect_served(served, request) else {
@@ -338,21 +338,21 @@ impl<'a> Program<'a> {
         self.adopt(new);
     }
 
-    pub fn call_free(&mut self, address: usize, claim: Claim) -> Vec<Fault> {
-        // SAFETY: a live block is given up, unless the claim is false.
-        unsafe { self.runtime.free(self.caches[0], address, claim) };
+    pub fn call_free(&mut self, address: usize, expected: Expected) -> Vec<Fault> {
+        // SAFETY: a live block is given up, unless it is not as expected.
+        unsafe { self.runtime.free(self.caches[0], address, expected) };
         calls::take(&mut self.caches[0].local.faults)
     }
 
     pub fn call_resize(
         &mut self,
         address: usize,
-        claim: Claim,
+        expected: Expected,
         request: Request,
     ) -> (Option<NonNull<u8>>, Vec<Fault>) {
         // SAFETY: as in `call_free`.
         let served =
-            unsafe { calls::resize(self.runtime, self.caches[0], address, claim, request) };
+            unsafe { calls::resize(self.runtime, self.caches[0], address, expected, request) };
         (served, calls::take(&mut self.caches[0].local.faults))
     }
 

@@ -12,7 +12,7 @@ use std::vec::Vec;
 
 use super::script::is_available;
 use crate::heap::slot::{Family, History, Slot, State};
-use crate::heap::{Cache, Claim, Heap, Owner, Purpose, Request};
+use crate::heap::{Cache, Expected, Heap, Owner, Purpose, Request};
 use crate::process::runtime::Runtime;
 use crate::settings::{Metadata, Options};
 
@@ -57,8 +57,8 @@ impl Victim {
         // SAFETY: the block is given up.
         unsafe {
             match self.hurried {
-                true => self.runtime.free(self.cache, block, Claim::MALLOC),
-                false => self.heap.free(self.cache, block, Claim::MALLOC),
+                true => self.runtime.free(self.cache, block, Expected::MALLOC),
+                false => self.heap.free(self.cache, block, Expected::MALLOC),
             }
         }
     }

@@ -38,12 +38,12 @@ fn replace(runtime: &Runtime, cache: &mut Cache, old: Option<Owned>, random: &mu
         match random.below(4) {
             0 => (request, kept) = (Request::new(request.size), Some(old)),
             // SAFETY: the block is given up.
-            _ => unsafe { runtime.free(cache, old.start, old.claim()) },
+            _ => unsafe { runtime.free(cache, old.start, old.expected()) },
         }
     }
     let served = match kept {
         // SAFETY: the block is given up.
-        Some(old) => unsafe { calls::resize(runtime, cache, old.start, old.claim(), request) },
+        Some(old) => unsafe { calls::resize(runtime, cache, old.start, old.expected(), request) },
         None => runtime.allocate(cache, request),
     };
     let mut block = Owned {

@@ -7,7 +7,7 @@ use core::ptr::NonNull;
 use super::start;
 use crate::heap::class::SizeClass;
 use crate::heap::fast::{self, Reach};
-use crate::heap::{Cache, Claim, Heap, Request};
+use crate::heap::{Cache, Expected, Heap, Request};
 use crate::sys::tls;
 
 /// Runs `call` on the cache in `word`, if there is one.
@@ -65,9 +65,9 @@ pub fn allocate(request: Request) -> Option<NonNull<u8>> {
 /// # Safety
 /// If `block` is live and this succeeds, the caller gives it up.
 #[inline(always)]
-pub unsafe fn free(block: *mut u8, claim: Claim) -> Option<()> {
+pub unsafe fn free(block: *mut u8, expected: Expected) -> Option<()> {
     // SAFETY: the caller's promise.
-    unsafe { free_within(Reach::Tiny, block, claim) }
+    unsafe { free_within(Reach::Tiny, block, expected) }
 }
 
 #[inline(always)]
@@ -86,14 +86,14 @@ pub(super) fn allocate_within(reach: Reach, request: Request) -> Option<NonNull<
 /// # Safety
 /// As for `free`.
 #[inline(always)]
-pub(super) unsafe fn free_within(reach: Reach, block: *mut u8, claim: Claim) -> Option<()> {
+pub(super) unsafe fn free_within(reach: Reach, block: *mut u8, expected: Expected) -> Option<()> {
     // SAFETY: as in `allocate_within`, and the caller's promise.
     unsafe {
         with(
             tls::FREEING_CACHE.get(),
             (Some(block), None),
             #[inline(always)]
-            |thread| fast::free(thread, reach, (block as usize, claim), &()),
+            |thread| fast::free(thread, reach, (block as usize, expected), &()),
         )
     }
 }
@@ -104,7 +104,7 @@ pub(super) unsafe fn free_within(reach: Reach, block: *mut u8, claim: Claim) -> 
 /// As for `free`.
 // Its frame would otherwise stay on the stack under the general path.
 #[inline(never)]
-pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNull<u8>> {
+pub unsafe fn resize(block: *mut u8, expected: Expected, size: usize) -> Option<NonNull<u8>> {
     // SAFETY: as in `allocate_within`, and the caller's promise.
     unsafe {
         with(
@@ -112,7 +112,7 @@ pub unsafe fn resize(block: *mut u8, claim: Claim, size: usize) -> Option<NonNul
             (Some(block), Some(size)),
             #[inline(always)]
             |(heap, cache)| {
-                let old = (block as usize, claim);
+                let old = (block as usize, expected);
                 match fast::resize((heap, cache), Reach::Tiny, old, size) {
                     None => fast::resize((heap, cache), Reach::Offset, old, size),
                     tiny => tiny,

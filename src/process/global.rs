@@ -4,7 +4,7 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
 
 use super::partition::Scope;
-use super::raw::{self, Caller, Claim, Request, fast};
+use super::raw::{self, Caller, Expected, Request, fast};
 use super::{profile, start};
 use crate::diagnose::status;
 use crate::diagnose::{Report, Stats};
@@ -232,7 +232,7 @@ impl Guarder {
         unsafe {
             match self.hands_back() {
                 true => libc::free(block.cast()),
-                false => raw::free(block, Claim::MALLOC.exactly(size)),
+                false => raw::free(block, Expected::MALLOC.exactly(size)),
             }
         }
     }
@@ -245,7 +245,7 @@ impl Guarder {
             if !self.hands_back() {
                 return or_null(raw::resize(
                     block,
-                    Claim::MALLOC.exactly(old.size()),
+                    Expected::MALLOC.exactly(old.size()),
                     request(new),
                 ));
             } else if old.align() <= ALIGN {
@@ -275,7 +275,7 @@ unsafe impl GlobalAlloc for Guarder {
         let size = layout.size();
         // SAFETY: the caller gives the block up.
         unsafe {
-            fast::free(block, Claim::MALLOC.exactly(size))
+            fast::free(block, Expected::MALLOC.exactly(size))
                 .unwrap_or_else(|| self.free_slowly(block, size))
         }
     }
@@ -283,8 +283,8 @@ unsafe impl GlobalAlloc for Guarder {
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller gives the block up, unless null is returned.
         unsafe {
-            let claim = Claim::MALLOC.exactly(layout.size());
-            let resized = (layout.align() <= ALIGN).then(|| fast::resize(block, claim, size));
+            let expected = Expected::MALLOC.exactly(layout.size());
+            let resized = (layout.align() <= ALIGN).then(|| fast::resize(block, expected, size));
             resized
                 .flatten()
                 .map_or_else(|| self.resize_slowly(block, layout, size), NonNull::as_ptr)

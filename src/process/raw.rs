@@ -18,7 +18,7 @@ use crate::diagnose::{Report, Stats, census, pool_census};
 use crate::heap::Cache;
 use crate::heap::fast::Reach;
 pub use crate::heap::slot::Family;
-pub use crate::heap::{Access, Claim, Request, Totals};
+pub use crate::heap::{Access, Expected, Request, Totals};
 use crate::modes::profile::Sample;
 pub use crate::modes::sites::Caller;
 use crate::settings::Options;
@@ -97,15 +97,16 @@ fn note_old_block(runtime: &Runtime, block: *mut u8) -> Option<Sample> {
 /// # Safety
 /// If `block` is live, the caller gives it up.
 #[inline(always)]
-pub unsafe fn free(block: *mut u8, claim: Claim) {
+pub unsafe fn free(block: *mut u8, expected: Expected) {
     // SAFETY: the caller's promise.
     unsafe {
-        fast::free_within(Reach::Offset, block, claim).unwrap_or_else(|| free_any(block, claim))
+        fast::free_within(Reach::Offset, block, expected)
+            .unwrap_or_else(|| free_any(block, expected))
     }
 }
 
 #[inline(never)]
-unsafe fn free_any(block: *mut u8, claim: Claim) {
+unsafe fn free_any(block: *mut u8, expected: Expected) {
     if let Some(runtime) = start::runtime(&BASE) {
         if runtime.takes_stacks {
             note_old_block(runtime, block);
@@ -115,7 +116,7 @@ unsafe fn free_any(block: *mut u8, claim: Claim) {
             thread::with_cache(
                 runtime,
                 #[inline(always)]
-                |cache| runtime.free(cache, block as usize, claim),
+                |cache| runtime.free(cache, block as usize, expected),
             )
         };
     }
@@ -126,13 +127,13 @@ unsafe fn free_any(block: *mut u8, claim: Claim) {
 /// # Safety
 /// If `block` is live and this succeeds, the caller gives it up.
 #[inline(never)]
-pub unsafe fn resize(block: *mut u8, claim: Claim, request: Request) -> Option<NonNull<u8>> {
+pub unsafe fn resize(block: *mut u8, expected: Expected, request: Request) -> Option<NonNull<u8>> {
     let runtime = start::runtime(&BASE)?;
     // SAFETY: the caller's promise.
     unsafe {
         match runtime.takes_stacks {
-            true => resize_and_record(runtime, block, claim, request),
-            false => resize_in(runtime, block, claim, request),
+            true => resize_and_record(runtime, block, expected, request),
+            false => resize_in(runtime, block, expected, request),
         }
     }
 }
@@ -141,14 +142,16 @@ pub unsafe fn resize(block: *mut u8, claim: Claim, request: Request) -> Option<N
 unsafe fn resize_in(
     runtime: &'static Runtime,
     block: *mut u8,
-    claim: Claim,
+    expected: Expected,
     request: Request,
 ) -> Option<NonNull<u8>> {
     // SAFETY: as in `allocate_in`, and the caller's promise.
     unsafe {
-        thread::with_cache(runtime, |cache| {
-            runtime.resize(cache, block as usize, claim, request)
-        })
+        thread::with_cache(
+            runtime,
+            #[inline(always)]
+            |cache| runtime.resize(cache, block as usize, expected, request),
+        )
     }
 }
 
@@ -156,12 +159,12 @@ unsafe fn resize_in(
 unsafe fn resize_and_record(
     runtime: &'static Runtime,
     block: *mut u8,
-    claim: Claim,
+    expected: Expected,
     request: Request,
 ) -> Option<NonNull<u8>> {
     let sample = note_old_block(runtime, block);
     // SAFETY: the caller's promise.
-    let Some(resized) = (unsafe { resize_in(runtime, block, claim, request) }) else {
+    let Some(resized) = (unsafe { resize_in(runtime, block, expected, request) }) else {
         profile::after_failing_to_resize(runtime, block, sample);
         return None;
     };

@@ -7,7 +7,7 @@ use crate::heap::crypto::Random;
 use crate::heap::fast::{self, Reach};
 use crate::heap::slot::Witness;
 use crate::heap::space::{Arena, Shield};
-use crate::heap::{Cache, Claim, Heap, Request, Seams};
+use crate::heap::{Cache, Expected, Heap, Request, Seams};
 use crate::modes::leaks::{self, Suppressions};
 use crate::modes::profile::Profiler;
 use crate::modes::server::Server;
@@ -204,27 +204,27 @@ impl Runtime {
     /// # Safety
     /// If `pointer` is a live block, the caller gives it up.
     #[inline(always)]
-    pub unsafe fn free(&self, cache: &mut Cache, pointer: usize, claim: Claim) {
+    pub unsafe fn free(&self, cache: &mut Cache, pointer: usize, expected: Expected) {
         // SAFETY: the caller's promise.
         unsafe {
             match &self.tagger {
-                None => self.free_untagged(cache, pointer, claim),
+                None => self.free_untagged(cache, pointer, expected),
                 Some(tagger) => tagger.free((&self.heap, cache), pointer, |cache, address| {
-                    self.free_untagged(cache, address, claim)
+                    self.free_untagged(cache, address, expected)
                 }),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn free_untagged(&self, cache: &mut Cache, address: usize, claim: Claim) {
+    unsafe fn free_untagged(&self, cache: &mut Cache, address: usize, expected: Expected) {
         // SAFETY: the caller's promise.
         unsafe {
             let quick = match self.server {
-                None => self.try_free(cache, address, claim, &()),
-                Some(server) => self.try_free(cache, address, claim, server),
+                None => self.try_free(cache, address, expected, &()),
+                Some(server) => self.try_free(cache, address, expected, server),
             };
-            quick.unwrap_or_else(|| self.free_generally(cache, address, claim));
+            quick.unwrap_or_else(|| self.free_generally(cache, address, expected));
         }
     }
 
@@ -233,17 +233,24 @@ impl Runtime {
         &self,
         cache: &mut Cache,
         address: usize,
-        claim: Claim,
+        expected: Expected,
         witness: &impl Witness,
     ) -> Option<()> {
         // SAFETY: the caller's promise.
-        unsafe { fast::free((&self.heap, cache), Reach::Any, (address, claim), witness) }
+        unsafe {
+            fast::free(
+                (&self.heap, cache),
+                Reach::Any,
+                (address, expected),
+                witness,
+            )
+        }
     }
 
     #[inline(never)]
-    unsafe fn free_generally(&self, cache: &mut Cache, address: usize, claim: Claim) {
+    unsafe fn free_generally(&self, cache: &mut Cache, address: usize, expected: Expected) {
         // SAFETY: the caller's promise.
-        unsafe { self.heap.free(cache, address, claim) };
+        unsafe { self.heap.free(cache, address, expected) };
         self.do_chores(cache);
     }
 
@@ -256,16 +263,16 @@ impl Runtime {
         &self,
         cache: &mut Cache,
         pointer: usize,
-        claim: Claim,
+        expected: Expected,
         request: Request,
     ) -> Option<NonNull<u8>> {
         // SAFETY: the caller's promise.
         unsafe {
             let Some(tagger) = &self.tagger else {
-                return self.resize_untagged(cache, pointer, claim, request);
+                return self.resize_untagged(cache, pointer, expected, request);
             };
-            let resize = |cache: &mut _, at| self.resize_untagged(cache, at, claim, request);
-            tagger.resize((&self.heap, cache), (pointer, claim), request, resize)
+            let resize = |cache: &mut _, at| self.resize_untagged(cache, at, expected, request);
+            tagger.resize((&self.heap, cache), (pointer, expected), request, resize)
         }
     }
 
@@ -274,21 +281,26 @@ impl Runtime {
         &self,
         cache: &mut Cache,
         address: usize,
-        claim: Claim,
+        expected: Expected,
         request: Request,
     ) -> Option<NonNull<u8>> {
         let purpose = sample::purpose(&self.heap, cache, request);
         // SAFETY: the caller's promise.
-        self.with_chores(cache, request, |cache| unsafe {
-            let block = self
-                .heap
-                .resize(cache, (address, claim), request, purpose)?;
-            let (start, len) = (block.addr().get(), request.size);
-            if let Some(sweeper) = self.sweeper.filter(|_| start != address) {
-                sweeper.follow(&self.heap, Span { start, len });
-            }
-            Some(block)
-        })
+        self.with_chores(
+            cache,
+            request,
+            #[inline(always)]
+            |cache| unsafe {
+                let block = self
+                    .heap
+                    .resize(cache, (address, expected), request, purpose)?;
+                let (start, len) = (block.addr().get(), request.size);
+                if let Some(sweeper) = self.sweeper.filter(|_| start != address) {
+                    sweeper.follow(&self.heap, Span { start, len });
+                }
+                Some(block)
+            },
+        )
     }
 
     /// Makes a call of the general path. If that runs out of memory, a sweep may find some.

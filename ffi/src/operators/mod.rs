@@ -7,7 +7,7 @@ mod unwinding;
 
 use core::ffi::c_void;
 
-use crate::raw::{Claim, Family, Request, fast};
+use crate::raw::{Expected, Family, Request, fast};
 
 /// Which pair of operators is meant.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,11 +57,11 @@ fn new_or(
 unsafe fn delete_or(
     block: *mut c_void,
     size: usize,
-    claim: impl Fn(usize) -> Claim,
+    expected: impl Fn(usize) -> Expected,
     slow: impl FnOnce(*mut c_void, usize),
 ) {
     // SAFETY: the caller's promise.
-    if !binding::is_direct() || unsafe { fast::free(block.cast(), claim(size)) }.is_none() {
+    if !binding::is_direct() || unsafe { fast::free(block.cast(), expected(size)) }.is_none() {
         slow(block, size);
     }
 }
@@ -92,15 +92,15 @@ macro_rules! ordinary {
                     new_or(size, || $form, |size| slow::new_nothrow(size, ALIGN, $form))
                 }
                 $delete unsafe extern "C" fn delete(block: *mut c_void) {
-                    let claim = |_| Claim::new($form.family());
+                    let expected = |_| Expected::new($form.family());
                     // SAFETY: the caller gives the block up.
-                    unsafe { delete_or(block, 0, claim, |block, _| slow::delete(block, ALIGN, $form)) }
+                    unsafe { delete_or(block, 0, expected, |block, _| slow::delete(block, ALIGN, $form)) }
                 }
                 $delete_sized unsafe extern "C" fn delete_sized(block: *mut c_void, size: usize) {
-                    let claim = |size| Claim::new($form.family()).at_most(size);
+                    let expected = |size| Expected::new($form.family()).at_most(size);
                     // SAFETY: the caller gives the block up.
                     unsafe {
-                        delete_or(block, size, claim, |block, size| {
+                        delete_or(block, size, expected, |block, size| {
                             slow::delete_sized(block, size, ALIGN, $form)
                         })
                     }

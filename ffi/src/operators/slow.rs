@@ -7,7 +7,7 @@ use super::binding::{self, BOUND, Mode};
 use super::unwinding::{self, Next};
 use super::{Form, runtime};
 use crate::malloc;
-use crate::raw::{self, Caller, Claim, Family, Request};
+use crate::raw::{self, Caller, Expected, Family, Request};
 
 /// One try, which returns null on failure. `wrappers` counts our frames above the one that this
 /// is inlined in.
@@ -77,7 +77,7 @@ pub(super) unsafe extern "C" fn delete(block: *mut c_void, align: usize, form: F
     unsafe {
         match family(form) {
             Some(_) if block.is_null() => {}
-            Some(family) => raw::free(block.cast(), Claim::new(family)),
+            Some(family) => raw::free(block.cast(), Expected::new(family)),
             None if form == form.single() => (BOUND.free)(block),
             None => binding::delete(form.single())(block, align),
         }
@@ -99,8 +99,8 @@ pub(super) unsafe extern "C" fn delete_sized(
     unsafe {
         match family(form) {
             Some(_) if block.is_null() => {}
-            Some(family) => raw::free(block.cast(), Claim::new(family).at_most(size)),
-            None if too_large() => raw::free(block.cast(), Claim::MALLOC.at_most(size)),
+            Some(family) => raw::free(block.cast(), Expected::new(family).at_most(size)),
+            None if too_large() => raw::free(block.cast(), Expected::MALLOC.at_most(size)),
             None => binding::delete(form)(block, align),
         }
     }

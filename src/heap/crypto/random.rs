@@ -87,6 +87,7 @@ impl Random {
         1 + self.below(2 * mean - 1)
     }
 
+    #[inline(always)]
     pub fn word(&mut self) -> u64 {
         (0..4).fold(0, |word, _| (word << 16) | u64::from(self.draw()))
     }

@@ -23,7 +23,7 @@ use super::cache::Local;
 use super::class::{MAX_SMALL, SizeClass};
 use super::slot::{Checks, Depth, bytes};
 use super::space::{Cover, Table};
-use super::{Block, Claim, Fault, Heap, Owner, Passage, Request};
+use super::{Block, Expected, Fault, Heap, Owner, Passage, Request};
 use crate::sys::Lock;
 use crate::sys::pages::{self, Access, Span};
 
@@ -111,13 +111,13 @@ pub(super) fn allocate(
     }
 }
 
-/// Takes the block at `address` from the program, if it is in use and as claimed. Otherwise
+/// Takes the block at `address` from the program, if it is in use and as expected. Otherwise
 /// records why not.
 fn take<'a>(
     heap: &'a Heap,
     local: &mut Local,
     record: &'static Large,
-    (address, claim): (usize, Claim),
+    (address, expected): (usize, Expected),
 ) -> Option<Held<'a>> {
     let _lock = Idle::lock(heap);
     let (phase, block) = (record.phase(), record.block());
@@ -125,8 +125,8 @@ fn take<'a>(
         heap.refuse(local, (phase != Phase::Unused).then_some(block), address);
         return None;
     }
-    let is_of_family = phase == Phase::Live(claim.family) || phase == Phase::Damaged;
-    if let Some(fault) = claim.objection(block, is_of_family, heap.options.strict_delete) {
+    let is_of_family = phase == Phase::Live(expected.family) || phase == Phase::Damaged;
+    if let Some(fault) = expected.objection(block, is_of_family, heap.options.strict_delete) {
         heap.record(local, fault);
         return None;
     }
@@ -141,9 +141,9 @@ pub(super) unsafe fn free(
     heap: &Heap,
     local: &mut Local,
     record: &'static Large,
-    claimed: (usize, Claim),
+    given: (usize, Expected),
 ) {
-    if let Some(mut held) = take(heap, local, record, claimed) {
+    if let Some(mut held) = take(heap, local, record, given) {
         held.check(local);
         // SAFETY: the caller's promise.
         unsafe { held.end(local) };

@@ -8,7 +8,7 @@ use super::{Purpose, take};
 use crate::heap::cache::{Cache, Local};
 use crate::heap::class::MAX_SMALL;
 use crate::heap::slot::bytes;
-use crate::heap::{Block, Claim, Heap, Passage, Request};
+use crate::heap::{Block, Expected, Heap, Passage, Request};
 use crate::sys::pages::{self, Access, Span};
 
 /// # Safety
@@ -17,12 +17,12 @@ use crate::sys::pages::{self, Access, Span};
 pub(in crate::heap) unsafe fn resize(
     heap: &Heap,
     cache: &mut Cache,
-    (record, claimed): (&'static Large, (usize, Claim)),
+    (record, given): (&'static Large, (usize, Expected)),
     request: Request,
     purpose: Purpose,
 ) -> Option<NonNull<u8>> {
     let local = &mut cache.local;
-    let mut held = take(heap, local, record, claimed)?;
+    let mut held = take(heap, local, record, given)?;
     let (old, request) = (record.block(), request.within(held.partition));
     let purpose = purpose.after(old, request);
     // SAFETY: the block is held. A new one is another, of the size asked for.

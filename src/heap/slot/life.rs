@@ -16,7 +16,7 @@ use super::{Checks, Depth, Family, History, PoolKey, Slot, State, bytes};
 use crate::heap::class::{ALIGN, MAX_SMALL, SizeClass, margins};
 use crate::heap::crypto::Tag;
 use crate::heap::space::{AddressMap, Stack};
-use crate::heap::{Block, Claim, Fault, Request};
+use crate::heap::{Block, Expected, Fault, Request};
 use crate::sys::pages::{self, Span};
 use crate::sys::{self, prefetch};
 
@@ -244,7 +244,7 @@ impl<'a> Live<'a> {
         }
     }
 
-    /// Takes the block at `address` if it is as claimed and undamaged. Otherwise changes nothing.
+    /// Takes the block at `address` if it is as expected and undamaged. Otherwise changes nothing.
     ///
     /// # Safety
     /// `checks` are the slot's. If this succeeds, the program does not use the block meanwhile.
@@ -253,13 +253,13 @@ impl<'a> Live<'a> {
         checks: Checks<'a>,
         slot: Slot,
         address: usize,
-        claim: Claim,
+        expected: Expected,
     ) -> Option<Self> {
         let state = slot.state.load();
-        state.is_live(claim.family).then_some(())?;
-        let state = State::live(claim.family, state.size_bits());
+        state.is_live(expected.family).then_some(())?;
+        let state = State::live(expected.family, state.size_bits());
         let block = slot.block_in_use(state);
-        (block.start == address && claim.agrees_with(block.size)).then_some(())?;
+        (block.start == address && expected.agrees_with(block.size)).then_some(())?;
         // SAFETY: the caller's promise.
         let live = unsafe { Self::acquire(checks, slot, state, block) }?;
         if !live.is_intact() {

@@ -4,7 +4,7 @@
 
 use core::ptr::NonNull;
 
-use crate::heap::{Cache, Claim, Fault, Heap, Request, Rules};
+use crate::heap::{Cache, Expected, Fault, Heap, Request, Rules};
 use crate::settings::Tagging;
 
 pub(crate) enum Tagger {}
@@ -30,7 +30,7 @@ impl Tagger {
         fn suspend() -> Unchecked;
         #unsafe fn adopt(Thread, NonNull<u8>, Request) -> Outcome;
         #unsafe fn free(Thread, usize, impl FnOnce(&mut Cache, usize)) -> ();
-        #unsafe fn resize(Thread, (usize, Claim), Request, impl FnOnce(&mut Cache, usize) -> Outcome) -> Outcome;
+        #unsafe fn resize(Thread, (usize, Expected), Request, impl FnOnce(&mut Cache, usize) -> Outcome) -> Outcome;
         fn is_astray(&Heap, usize) -> bool;
         fn reaches(&Heap, usize, usize) -> bool;
         fn explain(&Heap, usize) -> Fault;

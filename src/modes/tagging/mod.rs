@@ -12,7 +12,7 @@ mod record;
 use core::ptr::NonNull;
 
 use self::record::{Record, Records, Tags};
-use crate::heap::{Block, Cache, Claim, Fault, FaultKind, Heap, Owner, Purpose, Request, Rules};
+use crate::heap::{Block, Cache, Expected, Fault, FaultKind, Heap, Owner, Purpose, Request, Rules};
 use crate::settings::Tagging;
 pub(crate) use crate::sys::mte::Unchecked;
 use crate::sys::mte::{GRANULE, Mte, tag_of, tagged};
@@ -99,7 +99,7 @@ impl Tagger {
     pub unsafe fn resize(
         &self,
         (heap, cache): (&Heap, &mut Cache),
-        (pointer, claim): (usize, Claim),
+        (pointer, expected): (usize, Expected),
         request: Request,
         resize: impl FnOnce(&mut Cache, usize) -> Option<NonNull<u8>>,
     ) -> Option<NonNull<u8>> {
@@ -117,7 +117,8 @@ impl Tagger {
             if size <= LONGEST {
                 let kept = round_up(old.start + old.size.min(size), GRANULE);
                 self.unpaint(heap, Span::between(kept, old.end()));
-                if (heap.resize(cache, (old.start, claim), request, Purpose::Unmoved)).is_some() {
+                if (heap.resize(cache, (old.start, expected), request, Purpose::Unmoved)).is_some()
+                {
                     self.give_back(&taken, Span::between(kept, old.start + size));
                     return NonNull::new(pointer as *mut u8);
                 }

@@ -32,10 +32,14 @@ fn is_stopped(case: &str, size: usize, kind: &str) -> String {
     )
     .arg(size);
     is_quiet(program.clone().arg(0));
-    // What borders on a large block or follows it may be an inaccessible page.
-    let outcome = program.arg(1).output();
-    let signal = outcome.signal();
-    let has_died = signal == Some(SIGABRT) || (size >= LARGE && signal == Some(SIGSEGV));
+    dies_of(program.arg(1), kind)
+}
+
+/// The access may also meet a guard, or the former pages of a large block.
+#[track_caller]
+fn dies_of(program: Scenario, kind: &str) -> String {
+    let outcome = program.output();
+    let has_died = matches!(outcome.signal(), Some(SIGABRT | SIGSEGV));
     let headline = outcome.stderr.lines().next().unwrap_or_default();
     let is_named = headline.starts_with(&format!("guarder: {kind} at"));
     assert!(has_died && is_named, "expected {kind}: {outcome}");
@@ -90,14 +94,14 @@ fn every_call_knows_of_tags() {
 
 #[needs::test(tags)]
 fn asynchronous_checks_report_without_an_address() {
-    let program = tagged("read_after", "tagging=async").arg(24);
+    let program = tagged("read_after", "tagging=async").arg(32);
     is_quiet(program.clone().arg(0));
     program.arg(1).dies(SIGABRT, "guarder: tag mismatch at 0x0");
 }
 
 #[needs::test(tags)]
 fn a_program_may_carry_on() {
-    let outcome = tagged("carries_on", "on_error=log").arg(24).succeeds();
+    let outcome = tagged("carries_on", "on_error=log").arg(32).succeeds();
     let headlines = outcome.stderr.lines();
     let kinds = headlines.filter_map(|it| it.strip_prefix("guarder: ")?.split(" at ").next());
     let expected = ["double free", "size mismatch", "heap overflow"];
@@ -137,7 +141,7 @@ fn rust_has_tags_too() {
     let write = command(dependent("with_c", "bin", &["malloc"])).without_preload();
     let write = write.options("tagging=sync,on_error=abort");
     is_quiet(write.clone().arg(6));
-    write.arg(17).dies(SIGABRT, "heap overflow");
+    dies_of(write.arg(17), "heap overflow");
 }
 
 /// qemu-user does not let a process read itself.
@@ -145,6 +149,13 @@ fn rust_has_tags_too() {
 fn scans_follow_tagged_pointers() {
     is_quiet(tagged("a_tagged_pointer_holds_its_block_back", "sweep=on").arg(1000));
     is_quiet(tagged("tagged_pointers_reach_their_blocks", "leaks=fail").arg(24));
+}
+
+#[needs::test(tags, native)]
+fn a_heap_that_starts_among_threads_refuses_the_option() {
+    let program = tagged("a_thread_precedes_the_heap", "").arg(8);
+    is_quiet(program.clone().arg(0));
+    (program.arg(1)).dies(SIGABRT, "tagging: threads are already running");
 }
 
 #[needs::test(no_tags)]

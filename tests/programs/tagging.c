@@ -1,5 +1,6 @@
 // Bugs that only memory tags stop, and correct programs that tags must leave alone.
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 
 #include "scenario.h"
@@ -227,7 +228,15 @@ static void tagged_pointers_reach_their_blocks(void) {
     *(char **)kept = make();
 }
 
-CASES(CASE(read_after), CASE(read_before), CASE(read_freed), CASE(read_reused), CASE(free_reused),
+// `pthread_create` would start the heap first.
+static void a_thread_precedes_the_heap(void) {
+    static _Alignas(16) char stack[1 << 16];
+    if (is_bad()) EXPECT(clone((int (*)(void *))pause, stack + sizeof stack, CLONE_VM | CLONE_SIGHAND | CLONE_THREAD, NULL) > 0);
+    make();
+}
+
+CASES(CASE(a_thread_precedes_the_heap),
+      CASE(read_after), CASE(read_before), CASE(read_freed), CASE(read_reused), CASE(free_reused),
       CASE(resize_reused), CASE(copy_to_reused), CASE(measure_reused), CASE(send_too_much), CASE(write_one_more),
       CASE(read_what_shrank), CASE(read_what_moved), CASE(read_after_in_a_thread), CASE(read_after_in_a_child),
       CASE(carries_on), CASE(neighbours_never_share_a_tag), CASE(resizing_keeps_tags_and_contents),

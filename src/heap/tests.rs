@@ -227,11 +227,8 @@ fn a_damaged_slot_returns_to_use_clean_and_only_if_the_program_carries_on() {
                 let blocks = program.allocate(size, 500 * round);
                 is_reused |= blocks.iter().any(|&block| slot.contains(block));
                 // SAFETY: the blocks are live, and begin with that many bytes.
-                assert!(
-                    blocks
-                        .iter()
-                        .all(|&it| unsafe { *(it as *const [u8; 100]) } == [0; 100])
-                );
+                let is_clean = |&it: &usize| unsafe { *(it as *const [u8; 100]) } == [0; 100];
+                assert!(blocks.iter().all(is_clean));
                 program.free(&blocks);
                 program.heap.reclaim(program.cache);
             }

@@ -27,6 +27,7 @@ borne! {
     the_real_time_recipe_takes_no_page_fault needs locking,
     locked_blocks_use_up_no_limit_once_freed,
     a_block_is_freed_with_a_protected_page_inside,
+    a_block_is_protected_whole_for_a_while,
     advice_ends_with_its_block,
     an_aligned_block_is_discarded_whole,
     a_child_works_beside_blocks_kept_from_it,

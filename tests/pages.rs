@@ -83,3 +83,10 @@ fn zeroes_past_a_page_aligned_block_are_reported() {
         }
     }
 }
+
+#[needs::test(native)]
+fn advice_does_not_hide_an_overflow() {
+    let case = scenario("pages.c", "fill_an_advised_blocks_last_page");
+    case.clone().arg(0).succeeds();
+    case.arg(1).dies(SIGABRT, "heap overflow");
+}

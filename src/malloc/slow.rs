@@ -107,9 +107,12 @@ pub(super) unsafe fn free_sized(block: *mut c_void, size: usize) {
 }
 
 /// # Safety
-/// As for C's `realloc` of a block. A size of zero frees the block, as in glibc.
+/// As for C's `realloc`. A size of zero frees the block, as in glibc.
 #[inline(never)]
 pub(super) unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    if block.is_null() {
+        return malloc(size);
+    }
     // SAFETY: the caller's promise; one allocator serves the whole run.
     unsafe {
         if let Some(system) = system::get() {

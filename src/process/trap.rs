@@ -200,7 +200,8 @@ fn report_and_tolerate(runtime: &Runtime, trap: Trap) -> bool {
         // No page of the heap can be made fit to jump to.
         tolerated = heap.options.on_error == OnError::Log
             && address != frame.pc
-            && open_page(heap, address);
+            // SAFETY: it has just been reported.
+            && unsafe { open_page(heap, address) };
         if !tolerated {
             PASSED_ON.store(address, Relaxed);
             turn.keep_to_the_end();
@@ -210,10 +211,14 @@ fn report_and_tolerate(runtime: &Runtime, trap: Trap) -> bool {
 }
 
 /// Puts memory behind an address that was trapped, and that no block will use.
-fn open_page(heap: &Heap, address: usize) -> bool {
+///
+/// # Safety
+/// The trap has been explained as a fault in the heap.
+unsafe fn open_page(heap: &Heap, address: usize) -> bool {
     let page = Span::between(address, address + 1).outer_pages(heap.page);
     match heap.owner(address) {
-        Owner::Large(_) => heap.tolerate_trap(address).is_some(),
+        // SAFETY: the caller's promise.
+        Owner::Large(_) => unsafe { heap.tolerate_trap(address) }.is_some(),
         Owner::Slot(slot) if heap.is_in_region(address) => {
             // SAFETY: a bag's guards never move, and the heap neither reads them nor hands them out.
             slot.bag().has_guard_in(page, heap.page) && unsafe { pages::restore(page) }.is_ok()

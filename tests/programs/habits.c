@@ -186,6 +186,17 @@ static void an_aligned_block_is_discarded_whole(void) {
     EXPECT(!posix_memalign(&block, getpagesize(), 300000));
     EXPECT(!madvise(memset(block, 1, 300000), 300000, MADV_DONTNEED));
     free(block);
+    EXPECT(!posix_memalign(&block, getpagesize(), 300000));
+    EXPECT(!madvise(memset(block, 1, 300000), 300000, MADV_DONTNEED));
+    free(memset(block, 2, 300000));
+}
+
+static void a_block_is_protected_whole_for_a_while(void) {
+    char *block = filled(200000), *start = block - (uintptr_t)block % getpagesize();
+    EXPECT(!mprotect(start, block + 200000 - start, PROT_NONE));
+    for (int i = 0; i < 1000000; i++) free(filled(16));
+    EXPECT(!mprotect(start, block + 200000 - start, PROT_READ | PROT_WRITE));
+    free(block);
 }
 
 static void a_child_works_beside_blocks_kept_from_it(void) {
@@ -202,7 +213,7 @@ static void a_child_works_beside_blocks_kept_from_it(void) {
 }
 
 CASES(CASE(a_partly_locked_block_is_freed), CASE(an_aligned_block_is_discarded_whole),
-      CASE(a_child_works_beside_blocks_kept_from_it),
+      CASE(a_child_works_beside_blocks_kept_from_it), CASE(a_block_is_protected_whole_for_a_while),
       CASE(a_coroutine_needs_little_stack), CASE(a_threads_first_call_needs_little_stack),
       CASE(mlockall_locks_every_live_block), CASE(mlockall_fits_the_usual_limit),
       CASE(the_real_time_recipe_takes_no_page_fault), CASE(locked_blocks_use_up_no_limit_once_freed),

@@ -127,6 +127,7 @@ static void other_names_share_the_heap(void) {
     free(NAMED(void *, __libc_malloc, size_t)(10));
     free(NAMED(void *, __libc_calloc, size_t, size_t)(10, 10));
     free(NAMED(void *, __libc_realloc, void *, size_t)(malloc(10), 1000));
+    free(NAMED(void *, __libc_realloc, void *, size_t)(NULL, 1000));
     free(NAMED(void *, __libc_memalign, size_t, size_t)(64, 10));
     free(NAMED(void *, __libc_valloc, size_t)(10));
     free(NAMED(void *, __libc_pvalloc, size_t)(10));

@@ -132,6 +132,14 @@ static void a_former_address_is_the_programs(void) {
     memset(wanted, 1, MIB);
 }
 
+// The usual bug of rounding a length up for I/O, in a block that has had advice.
+static void fill_an_advised_blocks_last_page(void) {
+    void *block;
+    EXPECT(!posix_memalign(&block, getpagesize(), 200000) && !madvise(block, 200000, MADV_DONTDUMP));
+    for (size_t at = 200000; number_argument(0) && at % getpagesize(); at++) ((volatile char *)block)[at] = 'A';
+    free(block);
+}
+
 // Takes a size, a size to resize to or 0, and how many bytes too many to clear.
 static void clear_an_aligned_block(void) {
     size_t size = number_argument(1) ?: number_argument(0);
@@ -203,6 +211,7 @@ static void address_space_goes_back(void) {
 CASES(CASE(a_file_is_left_alone), CASE(a_shared_segment_is_left_alone), CASE(a_lock_ends_with_its_block),
       CASE(advice_ends_with_its_block), CASE(protection_ends_with_its_block), CASE(markers_end_with_their_block),
       CASE(discarding_is_no_overflow), CASE(pages_stay_put_after_mallopt), CASE(a_former_address_is_the_programs),
+      CASE(fill_an_advised_blocks_last_page),
       CASE(clear_an_aligned_block), CASE(resizing_among_many_blocks_copies_little),
       CASE(barely_used_buffers_fault_little), CASE(sector_aligned_pages_waste_little),
       CASE(a_huge_alignment_costs_nothing), CASE(address_space_goes_back), CASE(recycle_between_marks))

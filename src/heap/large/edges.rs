@@ -2,14 +2,15 @@
 //!
 //! The kernel rounds lengths up, so a program that discards a page-aligned block, or maps a file
 //! over it, takes the canary with it. A secret *witness* at the end of that page tells this from an
-//! overflow. Misses zeroes that run exactly to the end of the page.
+//! overflow. Misses zeroes that run to the end of the page, and in a forked child, whose copy of any
+//! block may have been wiped, zeroes over the whole canary.
 
 use super::checks;
 use super::record::{Held, Phase};
 use crate::heap::cache::Local;
 use crate::heap::class::CANARY_LEN;
 use crate::heap::slot::bytes;
-use crate::sys::pages::{self, Access, Span, round_up};
+use crate::sys::pages::{self, Access, Advice, Span, round_up};
 
 impl Held<'_> {
     /// The rest of the page in which the block ends.
@@ -54,14 +55,18 @@ impl Held<'_> {
                 let witness = self.witness().filter(|_| is_readable);
                 if let Some((at, _)) = witness.filter(|it| bytes::load_u64(it.0) == it.1) {
                     (room, may_be_replaced) = (Span::between(room.start, at), false);
-                } else if !is_readable || (rest.len > 0 && bytes::is_any_zero(last)) {
+                } else if !is_readable || (rest.len > 0 && bytes::is_any_zero(rest)) {
                     return false;
                 }
             }
             let Some(fault) = checks(heap).examine_room(self.record.block(), room) else {
                 return self.phase != Phase::Damaged;
             };
-            let is_damage = !may_be_replaced || self.is_plain(last.start, heap.page);
+            // Only a file or shared memory can have brought other bytes, and those refuse this advice.
+            let is_damage = !may_be_replaced
+                || (pages::advise(last, Advice::ZeroInChildren).is_ok()
+                    && pages::heeds(Advice::ZeroInChildren))
+                || self.is_plain(last.start, heap.page);
             if is_damage && core::mem::replace(&mut self.phase, Phase::Damaged) != Phase::Damaged {
                 heap.record(local, fault);
             }

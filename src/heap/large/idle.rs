@@ -105,7 +105,10 @@ impl Held<'_> {
     }
 
     /// Keeps the extent for another block, or forgets it.
-    pub fn pool(mut self) {
+    ///
+    /// # Safety
+    /// It has none.
+    pub unsafe fn pool(mut self) {
         let heap = self.heap;
         let key = pool_key(self.partition, self.span.len, self.mapped.len > 0);
         if key == SPARE {
@@ -127,8 +130,10 @@ impl Held<'_> {
     pub unsafe fn abandon(mut self) {
         self.phase = Phase::Unused;
         // SAFETY: the caller's promise.
-        unsafe { self.unmap() };
-        self.pool();
+        unsafe {
+            self.unmap();
+            self.pool();
+        }
     }
 }
 
@@ -142,7 +147,10 @@ pub(super) fn new_record(heap: &Heap) -> Option<Held<'_>> {
 }
 
 /// Starts the wait of a freed block's extent, and ends that of the oldest.
-pub(super) fn wait(heap: &Heap, record: &'static Large) {
+///
+/// # Safety
+/// The record is freed, and on no list.
+pub(super) unsafe fn wait(heap: &Heap, record: &'static Large) {
     let mut idle = Idle::lock(heap);
     // SAFETY: the lock is held, and others hold a record that is on no list only under it.
     let extent = unsafe { record.extent() };
@@ -153,7 +161,8 @@ pub(super) fn wait(heap: &Heap, record: &'static Large) {
     let oldest = (queue.len() > WAITS[kind]).then(|| queue.pop_front());
     let oldest = oldest.flatten().and_then(|it| idle.hold(heap, it));
     drop(idle);
-    oldest.into_iter().for_each(Held::pool);
+    // SAFETY: only freed records wait.
+    oldest.into_iter().for_each(|held| unsafe { held.pool() });
 }
 
 /// One of the extents of the pool `key`, if there are at `least` that many to choose from.

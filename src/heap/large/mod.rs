@@ -171,6 +171,13 @@ pub(super) fn inspect(heap: &Heap, record: &Large, depth: Depth) -> Option<Fault
             extent if next == Phase::Retired => idle::examine_freed(record, extent),
             // The program may have taken the canary's page away.
             extent if extent.is_aligned || extent.forks != heap.shared.large.forks() => None,
+            extent
+                if ![extent.open.start, record.block().end() - 1]
+                    .into_iter()
+                    .all(pages::is_readable) =>
+            {
+                None
+            }
             extent => checks(heap).examine_room(record.block(), extent.room(heap.page)),
         }
     }?;
@@ -235,7 +242,8 @@ impl Held<'_> {
         }
         match heap.seams.gate {
             Some(gate) => gate.hold_large(self.publish(), span),
-            None => idle::wait(heap, self.publish()),
+            // SAFETY: the block has just been freed.
+            None => unsafe { idle::wait(heap, self.publish()) },
         }
         if !heap.shared.keeps_pages.load(Relaxed) {
             idle::unmap_some(heap, local, RECORDS_FOR_A_FREE);
@@ -250,13 +258,20 @@ impl Heap {
     }
 
     /// Takes back what a gate has held.
-    pub fn readmit_large(&self, record: &'static Large) {
-        idle::wait(self, record);
+    ///
+    /// # Safety
+    /// The gate was given `record`, and passes it back once.
+    pub unsafe fn readmit_large(&self, record: &'static Large) {
+        // SAFETY: a gate is given only freed records.
+        unsafe { idle::wait(self, record) };
     }
 
     /// Lets a trapped access go on, to a page of zeroes that no block ever gets. `None` outside every
     /// extent.
-    pub fn tolerate_trap(&self, address: usize) -> Option<()> {
+    ///
+    /// # Safety
+    /// `explain_trap` has found that `address` is the heap's.
+    pub unsafe fn tolerate_trap(&self, address: usize) -> Option<()> {
         let _lock = Idle::lock(self);
         let Owner::Large(record) = self.owner(address) else {
             return None;

@@ -183,7 +183,8 @@ impl<'a> Plan<'a> {
         if suits && (held.mapped.len > 0 || self.map(&mut held).is_some()) {
             return Some(held);
         }
-        held.pool();
+        // SAFETY: it came from a pool, or is new.
+        unsafe { held.pool() };
         None
     }
 

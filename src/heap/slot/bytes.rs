@@ -187,6 +187,7 @@ pub(crate) unsafe fn is_any_zero(span: Span) -> bool {
 
 /// Whether every word of `span`, which starts and ends on a multiple of 8, is `value`.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
 pub(crate) unsafe fn is_filled(mut span: Span, value: u64) -> bool {
     // SAFETY: the caller vouches for the span.
     unsafe {
@@ -206,6 +207,7 @@ pub(crate) unsafe fn is_filled(mut span: Span, value: u64) -> bool {
 
 /// Sets every word of `span`, which starts and ends on a multiple of 8, to `value`.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
 pub(crate) unsafe fn fill(mut span: Span, value: u64) {
     // SAFETY: the caller vouches for the span. Volatile, so that it stays a store.
     unsafe {

@@ -51,7 +51,8 @@ impl GiveBack {
                 cost += 16;
                 if marks.take(&record.mark) {
                     (cost, bytes) = (cost + LARGE_COST, bytes + record.block().size);
-                    heap.readmit_large(record);
+                    // SAFETY: the record was held, and its hold has just ended.
+                    unsafe { heap.readmit_large(record) };
                 }
             } else {
                 (self.is_past_bags, self.record) = (false, 0);

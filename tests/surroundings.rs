@@ -51,6 +51,10 @@ fn valgrind() {
     works_under(&beside_guarder);
     let remapping = scenario("interface.c", "large_blocks_move_and_grow");
     remapping.under(&beside_guarder).succeeds();
+    // It is longer than the address at which Valgrind loads it.
+    let perl = support::command("perl").arg("-e1");
+    perl.under(&["valgrind", "--quiet", "--tool=none"])
+        .succeeds();
     let replaced = scenario("operators.cpp", "every_pair");
     replaced.under(&valgrind).succeeds();
 }

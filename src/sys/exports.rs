@@ -130,7 +130,9 @@ impl Exports {
         let address = |value: usize| {
             let readings = [value, value.wrapping_add(bias)];
             let [plain, biased] = readings.map(|address| address.abs_diff(dynamic_section));
-            readings[usize::from(biased < plain)]
+            // Valgrind loads a program so low that the wrong reading may be the nearer.
+            let is_in_module = (bias..dynamic_section).contains(&value);
+            readings[usize::from(biased < plain && !is_in_module)]
         };
         let (mut tables, mut own_name) = (Tables::default(), 0);
         // SAFETY: the caller's promise.

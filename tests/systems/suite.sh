@@ -107,6 +107,8 @@ everyday_programs() {
 memory() {
     local habits
     mapfile -t habits < <(./habits)
+    cases pages {a_file_is_left_alone,a_shared_segment_is_left_alone,a_lock_ends_with_its_block}\ {plain,pinned} \
+        {protection_ends_with_its_block,discarding_is_no_overflow,pages_stay_put_after_mallopt}\ {plain,pinned}
     cases habits "${habits[@]}"
     cases limits address_limit_set_later data_limit locked_blocks_come_back_zeroed
     # This asks for more than strict accounting grants any allocator.

@@ -97,6 +97,9 @@ impl Extent {
         unsafe {
             if core::mem::take(&mut self.is_closed) {
                 return self.uncover(open);
+            } else if self.is_pinned {
+                // Older kernels never join the parts of a mapping that was split before its first use.
+                bytes::touch(open.end() - 1);
             }
             self.cover(Span::between(self.mapped.start, open.start))?;
             self.cover(self.tail())

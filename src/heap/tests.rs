@@ -252,6 +252,13 @@ fn fresh_slots_are_drawn_at_random_and_never_pile_up() {
     assert_eq!(program.heap.mapped_bytes(), before);
 }
 
+#[test]
+fn an_empty_block_is_inaccessible_when_mappings_have_run_out() {
+    let mut program = Program::start("guard_markers=off", 0);
+    program.heap.guards.count_mappings(40_000);
+    assert!(!pages::is_readable(program.allocate(0, 1)[0]));
+}
+
 /// Each once walked the address map for minutes, and left it gigabytes longer.
 #[test]
 fn a_request_that_no_machine_could_serve_costs_nothing() {

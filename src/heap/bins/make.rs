@@ -184,8 +184,10 @@ fn place_guards(heap: &Heap, bag: &Bag, random: &mut Random) {
     let mut markers = None;
     for run in (bag.span()).runs(heap.page, |page| bag.has_guard_in(page, heap.page)) {
         let markers = *markers.get_or_insert_with(|| heap.guards.markers_work());
+        // Empty blocks have no canary, so their guard never thins out.
+        let may_map = !bag.has_bytes() || heap.guards.can_spare_mapping(random);
         // SAFETY: every slot that touches these pages is skipped, or has no bytes.
-        if unsafe { heap.guards.place(run, markers, random) } == Cover::Protection {
+        if unsafe { heap.guards.place(run, markers, may_map) } == Cover::Protection {
             bag.protected_guards.fetch_add(1, Relaxed);
         }
     }

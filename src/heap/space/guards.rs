@@ -77,12 +77,12 @@ impl Guards {
     ///
     /// # Safety
     /// `span` is the caller's, and nothing relies on reaching it.
-    pub unsafe fn place(&self, span: Span, markers: bool, random: &mut Random) -> Cover {
+    pub unsafe fn place(&self, span: Span, markers: bool, may_map: bool) -> Cover {
         // SAFETY: the caller gives the span up.
         let cover = unsafe {
             if markers && pages::install_guard(span).is_ok() {
                 Cover::Markers
-            } else if self.can_spare_mapping(random) && pages::protect(span, Access::None).is_ok() {
+            } else if may_map && pages::protect(span, Access::None).is_ok() {
                 self.count_mappings(2);
                 Cover::Protection
             } else {

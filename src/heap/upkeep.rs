@@ -43,7 +43,9 @@ impl Heap {
             (self.shared.next_trim).store(now + TICKS_BETWEEN_TRIMS, Relaxed);
             any |= self.empty_pools(local);
             for bag in self.bags() {
-                any |= Bins::lock(self, bag.key.class).discard_pages(local, bag, true);
+                let mut bins = Bins::lock(self, bag.key.class);
+                bins.end_reservation(bag);
+                any |= bins.discard_pages(local, bag, true);
             }
         }
         any | large::trim(self, local)

@@ -28,6 +28,8 @@ FRAME void scrub_stack(void) {
 // One call site, so that all blocks have one pool under `sites`.
 FRAME char *new_block(void) {
     char *volatile block = malloc(size);
+    // A small number written over half of a stale pointer points just past a multiple of 4 GiB.
+    while (size >= MIB && ((uintptr_t)block - MIB) >> 32 != ((uintptr_t)block + size + MIB) >> 32) block = malloc(size);
     EXPECT(block);
     return block;
 }

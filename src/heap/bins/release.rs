@@ -64,6 +64,16 @@ impl Bins<'_> {
         any
     }
 
+    /// Lets any pool borrow from a bag that was reserved, since the pools have just been emptied.
+    pub fn end_reservation(&mut self, bag: &'static Bag) {
+        if let Some(listing) = self
+            .listing(bag)
+            .filter(|it| it.tier.get() == Tier::Reserved)
+        {
+            self.file(bag, listing, Tier::Partial);
+        }
+    }
+
     /// Discards the used pages of `bag` whose slots are all in it, or with `pooled_too`, all vacant.
     /// A pooled slot loses nothing by that, whoever has it. False if there were none.
     #[inline(never)]

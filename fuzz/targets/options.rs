@@ -9,7 +9,8 @@ libfuzzer_sys::fuzz_target!(|text: &[u8]| match Options::new().parse(text) {
         let again = options.parse(text).unwrap();
         assert_eq!(again, options, "saying it twice changed something");
         let shouted = Options::new().parse(&text.to_ascii_uppercase()).unwrap();
-        let [shouted, options] = [shouted, options].map(|options| options.log_to("/log"));
+        let same_paths = |it: Options| it.log_to("/a").profile_to("/b").leak_suppressions("/c");
+        let [shouted, options] = [shouted, options].map(same_paths);
         assert_eq!(shouted, options, "letter case mattered outside a path");
     }
     Err(mistake) => {

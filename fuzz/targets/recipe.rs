@@ -6,6 +6,8 @@
 static ALLOCATOR: guarder::Guarder = guarder::Guarder::new();
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    // After a trapped access, libFuzzer saves its input only if the program aborts.
+    ALLOCATOR.set_fault_hook(Some(|_| std::process::abort()));
     std::hint::black_box(parse(&data.to_vec()));
     ALLOCATOR.check_heap();
 });

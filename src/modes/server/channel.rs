@@ -10,8 +10,9 @@ use crate::heap::Passage;
 use crate::sys::companion::Pulse;
 use crate::sys::shared;
 
-/// The classes are dealt out among this many rings, which one thread at a time writes to.
-pub(super) const LINES: usize = 8;
+/// The classes are dealt out among this many rings, which one thread at a time writes to. They are few,
+/// since each counts against a limit on locked memory.
+pub(super) const LINES: usize = 2;
 pub(super) const RING_WORDS: u32 = 8192;
 
 /// Written by the program. The server believes none of it.

@@ -16,7 +16,7 @@ use crate::sys::companion::{self, Berth};
 use crate::sys::pages::{self, Access, Advice, Span, round_up};
 use crate::sys::{Errno, Lock, RawLock, shared};
 
-const STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 96 << 10;
 /// How soon a waiting program notices that its server has died.
 const PULSE_INTERVAL: Duration = Duration::from_millis(20);
 

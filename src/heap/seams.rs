@@ -64,7 +64,7 @@ pub(crate) trait Auditor: Witness + Sync {
     fn object(&self, address: usize) -> !;
 }
 
-/// Holds freed memory back until it passes it to `readmit_slots` or `readmit_large`.
+/// Holds freed memory back until it passes it to `readmit` or `readmit_large`.
 pub(crate) trait Gate: Sync {
     /// Takes all of `freed`, which are of one class.
     fn hold_slots(&self, heap: &Heap, freed: &mut Stack<Vacant>);

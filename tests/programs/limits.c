@@ -3,7 +3,7 @@
 
 static void limit(int resource, size_t bytes) { EXPECT(!setrlimit(resource, &(struct rlimit){bytes, bytes})); }
 
-static size_t status_mib(const char *field);
+static size_t status_mib(const char *field) { return status_kib(field) / KIB; }
 
 // Not `ru_maxrss`, which starts at the parent's.
 static size_t peak_mib(void) { return status_mib("VmHWM:"); }
@@ -215,16 +215,6 @@ static void quiet_threads_stay_cheap(void) {
     for (int i = 0; i < 500; i++) start_thread(allocate_a_little_and_wait, NULL);
     pthread_barrier_wait(&meeting);
     EXPECT(resident_mib() < 50);
-}
-
-static size_t status_mib(const char *field) {
-    size_t kib = SIZE_MAX;
-    FILE *status = fopen("/proc/self/status", "r");
-    for (char line[256]; fgets(line, sizeof line, status);)
-        if (!strncmp(line, field, strlen(field))) kib = atol(line + strlen(field));
-    fclose(status);
-    EXPECT(kib != SIZE_MAX);
-    return kib / KIB;
 }
 
 static size_t page_faults(void) {

@@ -23,16 +23,6 @@ static char *aligned(size_t align, size_t size) {
 
 static char *page_after(char *address) { return (char *)(((uintptr_t)address + PAGE - 1) & -PAGE); }
 
-static size_t status_kib(const char *field) {
-    size_t kib = SIZE_MAX;
-    FILE *status = fopen("/proc/self/status", "r");
-    for (char line[256]; fgets(line, sizeof line, status);)
-        if (!strncmp(line, field, strlen(field))) kib = atol(line + strlen(field));
-    fclose(status);
-    EXPECT(kib != SIZE_MAX);
-    return kib;
-}
-
 static long page_faults(void) {
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);

@@ -61,6 +61,16 @@ static size_t resident_mib(void) {
     return pages * getpagesize() / MIB;
 }
 
+static size_t status_kib(const char *field) {
+    size_t kib = SIZE_MAX;
+    FILE *status = fopen("/proc/self/status", "r");
+    for (char line[256]; fgets(line, sizeof line, status);)
+        if (!strncmp(line, field, strlen(field))) kib = atol(line + strlen(field));
+    fclose(status);
+    EXPECT(kib != SIZE_MAX);
+    return kib;
+}
+
 // Under qemu-user, threads and forks are slow, and resident memory is the emulator's.
 static int emulated(void) { return !!getenv("GUARDER_TEST_QEMU"); }
 
